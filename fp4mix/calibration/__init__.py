@@ -1,0 +1,1 @@
+"""Samples, the layer-by-layer forward pass, and its statistics."""

@@ -1,0 +1,1 @@
+"""The pipeline, its targets, verification and publishing."""

@@ -1,0 +1,1 @@
+"""Model families: tensor names, fused groups, and how to run a layer."""

@@ -1,0 +1,1 @@
+"""Number formats, rounding methods and their kernels. Arrays in, arrays out."""

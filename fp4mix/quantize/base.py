@@ -1,0 +1,63 @@
+"""What every number format offers. Arrays in, arrays out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fp4mix.quantize.feedback import Feedback
+
+Rounding = Literal["max", "search", "weighted", "gptq"]
+
+# The stored arrays of one matrix, by the last part of their tensor name, such as "weight_scale".
+Parts = dict[str, np.ndarray]
+# The safetensors dtype and the shape of each.
+PartSpecs = dict[str, tuple[str, tuple[int, ...]]]
+
+
+class Format(ABC):
+    """A way to store a matrix of shape [outputs, inputs].
+
+    Rows are independent once `amax` is known, so a large matrix can be encoded a run of rows at a time:
+    a part is either a scalar, the same for every run, or has one leading entry a row.
+    """
+
+    name: str
+    # The row length must be a multiple of this.
+    row_multiple: int = 1
+    # A calibrated `input_scale` is the largest input over this. None: the format stores none.
+    input_range: float | None = None
+    # Whether one scale covers the matrix, which makes `amax` matter.
+    has_global_scale: bool = False
+
+    @abstractmethod
+    def part_specs(self, rows: int, columns: int) -> PartSpecs:
+        """The parts that `encode` returns. `input_scale` is not among them."""
+
+    @abstractmethod
+    def encode(
+        self, weight: np.ndarray, amax: float, *, search: bool = False, importance: np.ndarray | None = None
+    ) -> Parts:
+        """Round finite BF16, F16 or F32 rows on the calling thread, with the GIL released.
+
+        `amax` is the largest magnitude in the whole matrix and its fused partners. `search` tries several
+        scales a block, and `importance`, each column's mean squared input, weights their errors.
+        """
+
+    @abstractmethod
+    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
+        """Round F32 matrices [batch, rows, columns], each column making up for the errors before it."""
+
+    @abstractmethod
+    def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The F32 matrix that the parts stand for."""
+
+    def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
+        """The activations as the serving kernel sees them."""
+        return inputs

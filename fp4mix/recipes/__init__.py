@@ -1,0 +1,1 @@
+"""Recipes, and the plan that a recipe makes of a model."""
