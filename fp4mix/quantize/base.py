@@ -58,6 +58,12 @@ class Format(ABC):
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         """The F32 matrix that the parts stand for."""
 
+    def squared_error(self, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> tuple[float, float]:
+        """The sums of squares of `decode(parts) - weight` and of `weight`. Runs of rows add up."""
+        original = weight.astype(np.float64)
+        miss = self.decode(parts) - original
+        return float(np.einsum("ij,ij->", miss, miss)), float(np.einsum("ij,ij->", original, original))
+
     def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
         """The activations as the serving kernel sees them."""
         return inputs
