@@ -1,0 +1,95 @@
+"""pydantic's errors as causes with advice."""
+
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+Location = tuple[str | int, ...]
+
+_EXPECTED = {
+    "bool": "true or false",
+    "dict": "`key: value` lines",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list, with `- ` before each item",
+    "model": "`key: value` lines",
+    "path": "a path",
+    "string": "one piece of text",
+    "tuple": "a list, with `- ` before each item",
+}
+
+
+class FieldError(ValueError):
+    """For a validator to raise when the fault lies at `at`, below the value that it checks."""
+
+    def __init__(self, message: str, *at: str | int) -> None:
+        super().__init__(message)
+        self.at = at
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Advice for a word that is not among the choices."""
+    names = list(choices)
+    close = get_close_matches(word[:100].lower(), names, n=1)
+    return f"Did you mean `{close[0]}`?" if close else f"Choose from: {', '.join(names)}."
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> list[tuple[Location, str]]:
+    """Each problem's place and sentence. Misspelt keys come first, as they often cause the rest."""
+    problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    return [
+        ((*problem["loc"], *getattr(problem.get("ctx", {}).get("error"), "at", ())), _cause(problem, model))
+        for problem in problems
+    ]
+
+
+def _cause(problem: ErrorDetails, model: type[BaseModel]) -> str:
+    kind, location, value = problem["type"], problem["loc"], problem["input"]
+    keys = [part for part in location if isinstance(part, str)]
+    subject = f"`{keys[-1]}`" if keys else "the file"
+    if location and isinstance(location[-1], int):
+        subject = f"item {location[-1] + 1} of {subject}"
+    if kind == "value_error":
+        return str(problem["ctx"]["error"])
+    if kind == "missing":
+        return f"{subject} is missing. Add it."
+    if kind == "extra_forbidden":
+        return f"unknown key {subject}. {_key_advice(keys, model)}"
+    expected = _EXPECTED.get(kind.split("_")[0]) if kind.endswith(("_type", "_parsing", "_float")) else None
+    demand = f"should be {expected}" if expected else problem["msg"].removeprefix("Input ")
+    return f"{subject} {demand}, but is {_describe(value)}."
+
+
+def _describe(value: Any) -> str:
+    if value is None:
+        return "empty"
+    if isinstance(value, dict):
+        return "a set of keys"
+    if isinstance(value, list | tuple):
+        return "a list" if value else "an empty list"
+    return repr(str(value)[:80])
+
+
+def _key_advice(keys: list[str], model: type[BaseModel]) -> str:
+    *parents, key = keys
+    owner = model
+    for parent in parents:
+        field = owner.model_fields.get(parent)
+        owner = next(_models_in(field.annotation), owner) if field else owner
+    if parents and key in model.model_fields:
+        return "It belongs at the top level: remove its indentation."
+    for name, field in owner.model_fields.items():
+        if any(key in inner.model_fields for inner in _models_in(field.annotation)):
+            return f"It belongs under `{name}`: check its indentation."
+    return suggest(key, owner.model_fields)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if arguments := get_args(annotation):
+        for argument in arguments:
+            yield from _models_in(argument)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
