@@ -1,0 +1,97 @@
+"""What error feedback knows of a layer's inputs: their covariance, made safe to trust, and its factors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fp4mix.quantize.minifloat import BLOCK
+
+SHRINKAGE = 0.15
+DAMPING = 0.3
+# Added in turn to a diagonal of ones until the factorisation succeeds.
+_RESCUES = (0.0, 1e-4, 1e-2, 1.0)
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The covariance, with rows and columns in `order`, as lower.T @ diag(pivots) @ lower.
+
+    The output error of a row of weight errors e is then the sum of pivots * (lower @ e)**2. Term j has only
+    the errors up to column j, so rounding the columns in turn can make each term small.
+    """
+
+    # [batch, columns]
+    order: Tensor
+    # [batch, columns, columns], with ones on the diagonal.
+    lower: Tensor
+    # [batch, columns]
+    pivots: Tensor
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """Regularised input covariances [batch, columns, columns]. Matrices with one input share one of these."""
+
+    covariance: Tensor
+    _factors: dict[int, Factors] = field(default_factory=dict, repr=False, compare=False)
+
+    def factors(self, group: int) -> Factors:
+        """Factors in an order that keeps each run of `group` columns, which share a scale, together."""
+        if group not in self._factors:
+            self._factors[group] = _factorise(self.covariance, group)
+        return self._factors[group]
+
+
+def prepare_feedback(covariance: Tensor, tokens: Tensor | float) -> Feedback:
+    """Regularise means of x x^T, [batch, columns, columns], each taken over so many tokens."""
+    columns = covariance.shape[-1]
+    count = torch.as_tensor(tokens, dtype=torch.float32, device=covariance.device).expand(len(covariance))
+    shrinkage = (SHRINKAGE + (1 - SHRINKAGE) * columns / (columns + 4 * count))[:, None, None]
+    block = torch.arange(columns, device=covariance.device) // BLOCK
+    regularised = torch.where(block[:, None] == block, covariance, covariance * (1 - shrinkage))
+    diagonal = regularised.diagonal(dim1=1, dim2=2)
+    diagonal += DAMPING * _typical(diagonal)
+    return Feedback(regularised)
+
+
+def _typical(diagonal: Tensor) -> Tensor:
+    """The median input energy. It is positive even if most inputs, or all, never fired."""
+    typical = torch.maximum(diagonal.median(dim=1).values, 1e-4 * diagonal.mean(dim=1))
+    return torch.where(typical > 1e-30, typical, 1.0)[:, None]
+
+
+def _order(energy: Tensor, group: int) -> Tensor:
+    """Loud inputs first, groups and within them columns, so that many others can make up for their errors."""
+    batch, columns = energy.shape
+    grouped = energy.reshape(batch, columns // group, group)
+    groups = grouped.sum(dim=2).argsort(dim=1, descending=True, stable=True)[:, :, None]
+    within = grouped.argsort(dim=2, descending=True, stable=True)
+    return (groups * group + within.take_along_dim(groups, dim=1)).reshape(batch, columns)
+
+
+def _factorise(covariance: Tensor, group: int) -> Factors:
+    energy = covariance.diagonal(dim1=1, dim2=2)
+    order = _order(energy, group)
+    lower = torch.empty_like(covariance, memory_format=torch.contiguous_format)
+    pivots = torch.empty_like(order, dtype=covariance.dtype)
+    for index, backwards in enumerate(order.flip(1)):
+        # The factor wanted is the Cholesky factor of the reversed matrix, reversed. No inverse is needed.
+        factor = _cholesky(covariance[index].index_select(0, backwards).index_select(1, backwards))
+        roots = factor.diagonal().clone()
+        lower[index] = factor.div_(roots).T.flip(0, 1)
+        pivots[index] = roots.square().flip(0)
+    return Factors(order, lower, pivots)
+
+
+def _cholesky(matrix: Tensor) -> Tensor:
+    """The factor of the matrix, of a more damped one if F32 cannot find that, or at worst of its diagonal."""
+    energy = matrix.diagonal().clone()
+    for rescue in _RESCUES:
+        matrix.diagonal().copy_(energy * (1 + rescue))
+        factor, failure = torch.linalg.cholesky_ex(matrix)
+        if not failure and factor.diagonal().isfinite().all():
+            return factor
+    return torch.diag(energy.sqrt())

@@ -1,0 +1,229 @@
+"""The steps of error feedback within a panel, compiled for the CPU. Each vector lane is a row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4mix.quantize.grids import E4M3_LEVELS, Levels, SearchedScales
+from fp4mix.quantize.lanes import (
+    WIDTH,
+    from_bits,
+    if_less,
+    inlined,
+    kernel,
+    load,
+    maximum,
+    minimum,
+    store,
+    store_bytes,
+    to_bits,
+)
+from fp4mix.quantize.minifloat import HIGHEST_SCALE_CODE
+
+if TYPE_CHECKING:
+    from fp4mix.quantize.feedback_solver import Panel
+
+# Fewer tiles of 16 rows than this take less time than starting a thread does.
+_TILES_PER_THREAD = 32
+
+
+def round_searching(panel: Panel, levels: Levels, scales: SearchedScales) -> tuple[Tensor, Tensor]:
+    batch, columns, rows = panel.weights.shape
+    ranks = np.empty((batch, columns, rows), np.uint8)
+    codes = np.empty((batch, columns // scales.group, rows), np.uint8)
+    search = (scales.units.contiguous().numpy(), scales.lowest_code, np.array(scales.candidates, np.int32))
+    _run(_round_searching, panel, _numbers(levels), *search, ranks, codes)
+    return torch.from_numpy(ranks.view(np.int8)), torch.from_numpy(codes)
+
+
+def round_fixed(panel: Panel, levels: Levels, steps: Tensor, offsets: Tensor) -> Tensor:
+    ranks = np.empty(panel.weights.shape, np.uint8)
+    _run(_round_fixed, panel, _numbers(levels), steps.numpy(), offsets.numpy(), ranks)
+    return torch.from_numpy(ranks.view(np.int8))
+
+
+def _numbers(levels: Levels) -> tuple[Any, ...]:
+    limits = (levels.smallest_normal, levels.lowest, levels.highest)
+    return (np.int32(23 - levels.mantissa_bits), *map(np.float32, limits))
+
+
+_E4M3 = _numbers(E4M3_LEVELS)
+
+
+def _run(function: Callable[..., None], panel: Panel, *arguments: Any) -> None:
+    """Rows do not depend on each other, so the result is the same for any number of threads."""
+    arrays = [tensor.numpy() for tensor in (panel.weights, panel.carried, panel.lower, panel.pivots)]
+    tiles = len(panel.weights) * panel.weights.shape[2] // WIDTH
+    threads = min(torch.get_num_threads(), tiles // _TILES_PER_THREAD)
+    if threads <= 1:
+        function(0, tiles, *arrays, *arguments)
+        return
+    edges = [tiles * share // threads for share in range(threads + 1)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda first, last: function(first, last, *arrays, *arguments), edges, edges[1:]))
+
+
+@inlined
+def _magnitude(values: Any) -> Any:
+    return from_bits(to_bits(values) & 0x7FFFFFFF)
+
+
+@inlined
+def _nearest(values: Any, levels: Any) -> Any:
+    """The nearest level and its rank."""
+    dropped_bits, smallest_normal, lowest, highest = levels
+    clipped = minimum(maximum(values, lowest), highest)
+    size = _magnitude(clipped)
+    # Adding a power of two this large leaves only the small type's mantissa, ties to even.
+    exponent = to_bits(maximum(size, smallest_normal)) & 0x7F800000
+    rounder = from_bits(exponent + (dropped_bits << 23))
+    level = (size + rounder) - rounder
+    binades = exponent - to_bits(minimum(rounder, smallest_normal))
+    rank = to_bits(size + rounder) - to_bits(rounder) + (binades >> dropped_bits)
+    # The highest level need not belong to the float type: ROCmFP4 has 10 in place of 12.
+    to_top, to_level = _magnitude(size - highest), _magnitude(size - level)
+    rank = if_less(to_top, to_level, rank + 1, rank)
+    level = if_less(to_top, to_level, highest, level)
+    return if_less(clipped, 0.0, 0.0 - level, level), if_less(clipped, 0.0, 0 - rank, rank)
+
+
+@inlined
+def _scale_value(code: Any) -> Any:
+    normal = from_bits((code << 20) + (120 << 23))
+    return minimum(normal, normal * 2.0 - 2.0**-6)
+
+
+@inlined
+def _add_errors(total: Any, factors: Any, errors: Any, start: int, count: int) -> Any:
+    """total + sum(factors[i] * errors[i]), where errors[0] begins at `start`."""
+    for i in range(count):
+        total = total + load(errors, start + i * WIDTH) * factors[np.uintp(i)]
+    return total
+
+
+@inlined
+def _carry(
+    carried: Any, at: int, rows: int, lower: Any, errors: Any, first: int, aims: Any, count: int
+) -> None:
+    """What the panel's errors so far add to `count` columns. Four sums at a time keep the adders busy."""
+    for j in range(0, count, 4):
+        a, b = load(carried, at + j * rows), load(carried, at + (j + 1) * rows)
+        c, d = load(carried, at + (j + 2) * rows), load(carried, at + (j + 3) * rows)
+        row = np.uintp(first + j)
+        for i in range(np.uintp(first)):
+            error = load(errors, i * np.uintp(WIDTH))
+            a = a + error * lower[row, i]
+            b = b + error * lower[row + np.uintp(1), i]
+            c = c + error * lower[row + np.uintp(2), i]
+            d = d + error * lower[row + np.uintp(3), i]
+        store(aims, j * WIDTH, a)
+        store(aims, (j + 1) * WIDTH, b)
+        store(aims, (j + 2) * WIDTH, c)
+        store(aims, (j + 3) * WIDTH, d)
+
+
+@kernel
+def _round_searching(
+    first_tile: int,
+    last_tile: int,
+    weights: Any,
+    carried: Any,
+    lower: Any,
+    pivots: Any,
+    levels: Any,
+    units: Any,
+    lowest_code: int,
+    candidates: Any,
+    ranks: Any,
+    codes: Any,
+) -> None:
+    _, columns, rows = weights.shape
+    group = columns // codes.shape[1]
+    errors = np.empty(columns * WIDTH, np.float32)
+    own, aims = np.empty(group * WIDTH, np.float32), np.empty(group * WIDTH, np.float32)
+    trials = np.empty(len(candidates) * group * WIDTH, np.float32)
+    steps = np.empty(len(candidates) * WIDTH, np.float32)
+    reciprocals, costs = np.empty_like(steps), np.empty_like(steps)
+    for tile in range(first_tile, last_tile):
+        matrix, row = divmod(tile * WIDTH, rows)
+        factors, unit = lower[matrix], units[matrix]
+        for first in range(0, columns, group):
+            at = (matrix * columns + first) * rows + row
+            _carry(carried, at, rows, factors, errors, first, aims, group)
+
+            # The largest of the weights that the group would take if it were not rounded.
+            largest = _magnitude(load(weights, at) + load(aims, 0))
+            for j in range(group):
+                weight, carry = load(weights, at + j * rows), load(aims, j * WIDTH)
+                shift = _add_errors(carry, factors[first + j, first:], trials, 0, j)
+                store(trials, j * WIDTH, 0.0 - shift)
+                store(own, j * WIDTH, weight)
+                store(aims, j * WIDTH, weight + carry)
+                largest = maximum(largest, _magnitude(weight + shift))
+            plain = _nearest(largest / (levels[3] * unit), _E4M3)[1]
+
+            for c in range(len(candidates)):
+                code = minimum(maximum(plain + candidates[c], lowest_code), HIGHEST_SCALE_CODE)
+                step = _scale_value(code) * unit
+                store(steps, c * WIDTH, step)
+                store(reciprocals, c * WIDTH, 1.0 / step)
+            costs[:] = 0
+            # Candidates are the inner loop because they do not wait for each other.
+            for j in range(group):
+                coupling, pivot = factors[first + j, first:], pivots[matrix, first + j]
+                for c in range(len(candidates)):
+                    aim = _add_errors(load(aims, j * WIDTH), coupling, trials, c * group * WIDTH, j)
+                    value = _nearest(aim * load(reciprocals, c * WIDTH), levels)[0] * load(steps, c * WIDTH)
+                    store(trials, (c * group + j) * WIDTH, load(own, j * WIDTH) - value)
+                    store(costs, c * WIDTH, load(costs, c * WIDTH) + (aim - value) * (aim - value) * pivot)
+
+            best, least = plain + candidates[0], load(costs, 0)
+            for c in range(1, len(candidates)):
+                best = if_less(load(costs, c * WIDTH), least, plain + candidates[c], best)
+                least = minimum(load(costs, c * WIDTH), least)
+            best = minimum(maximum(best, lowest_code), HIGHEST_SCALE_CODE)
+            store_bytes(codes, (matrix * columns + first) // group * rows + row, best)
+
+            step = _scale_value(best) * unit
+            reciprocal = 1.0 / step
+            for j in range(group):
+                aim = _add_errors(load(aims, j * WIDTH), factors[first + j, first:], errors, first * WIDTH, j)
+                level, rank = _nearest(aim * reciprocal, levels)
+                error = load(own, j * WIDTH) - level * step
+                store(errors, (first + j) * WIDTH, error)
+                store(weights, at + j * rows, error)
+                store_bytes(ranks, at + j * rows, rank)
+
+
+@kernel
+def _round_fixed(
+    first_tile: int,
+    last_tile: int,
+    weights: Any,
+    carried: Any,
+    lower: Any,
+    pivots: Any,
+    levels: Any,
+    steps: Any,
+    offsets: Any,
+    ranks: Any,
+) -> None:
+    _, columns, rows = weights.shape
+    errors = np.empty(columns * WIDTH, np.float32)
+    for tile in range(first_tile, last_tile):
+        matrix, row = divmod(tile * WIDTH, rows)
+        for j in range(columns):
+            at = (matrix * columns + j) * rows + row
+            weight, step, offset = load(weights, at), load(steps, at), load(offsets, at)
+            aim = weight + _add_errors(load(carried, at), lower[matrix, j], errors, 0, j)
+            level, rank = _nearest(if_less(_magnitude(step), 2.0**-149, step, (aim - offset) / step), levels)
+            error = weight - (level * step + offset)
+            store(errors, j * WIDTH, error)
+            store(weights, at, error)
+            store_bytes(ranks, at, rank)

@@ -1,0 +1,191 @@
+"""The error-feedback solver, against textbook GPTQ in F64."""
+
+import numpy as np
+import pytest
+import torch
+
+from fp4mix.quantize import feedback_solver
+from fp4mix.quantize.feedback import Feedback, prepare_feedback
+from fp4mix.quantize.feedback_solver import solve
+from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, FixedScales, Levels, SearchedScales
+from fp4mix.quantize.minifloat import E4M3_VALUES
+
+CANDIDATES = (0, -2, -1, 1, 2, 3, 4, 5, 6)
+GRIDS = {
+    "e2m1": (E2M1_LEVELS, [0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+    "rocmfp4": (Levels(1, 2.0, -10, 10), [0, 1, 2, 3, 4, 6, 8, 10]),
+    "3-bit": (Levels(0, 1.0, -4, 4), [0, 1, 2, 4]),
+    "6-bit": (Levels.integers(-31, 31), list(range(32))),
+    "e4m3": (E4M3_LEVELS, list(E4M3_VALUES[:127])),
+}
+
+
+def problem(rows, columns, batch=1, tokens=2048):
+    """Weights, and the covariance of correlated inputs of unequal size."""
+    generator = torch.Generator().manual_seed(rows + columns)
+    mixing = torch.randn(batch, columns, columns, generator=generator) / torch.arange(1, columns + 1)[:, None]
+    inputs = torch.randn(batch, tokens, columns, generator=generator) @ mixing
+    inputs *= torch.randn(batch, 1, columns, generator=generator).mul(0.5).exp()
+    return torch.randn(batch, rows, columns, generator=generator) * 0.05, inputs.mT @ inputs / tokens
+
+
+def nearest_rank(values, magnitudes):
+    return np.abs(np.abs(values)[:, None] - magnitudes).argmin(axis=1) * np.sign(values).astype(int)
+
+
+def level_of(ranks, magnitudes):
+    return np.asarray(magnitudes)[np.abs(ranks)] * np.sign(ranks)
+
+
+def textbook_steps(weights, inverse_factor, columns, round_column):
+    """GPTQ as published: each error, over a row of the inverse's Cholesky factor, moves the later columns."""
+    weights, cost, ranks = weights.copy(), 0, []
+    for j in columns:
+        rank, value = round_column(j, weights[:, j])
+        error = (weights[:, j] - value) / inverse_factor[j, j]
+        weights[:, j:] -= np.outer(error, inverse_factor[j, j:])
+        cost = cost + error**2
+        ranks.append(rank)
+    return weights, cost, np.stack(ranks, axis=1)
+
+
+def in_solving_order(weights, feedback, group):
+    order = feedback.factors(group).order[0].numpy()
+    covariance = feedback.covariance[0].double().numpy()[np.ix_(order, order)]
+    return order, weights[0].double().numpy()[:, order], np.linalg.cholesky(np.linalg.inv(covariance)).T
+
+
+@pytest.mark.parametrize(
+    ("grid", "group", "unit"),
+    [("e2m1", 16, 1e-4), ("rocmfp4", 32, 0.5), ("3-bit", 16, 0.5), ("6-bit", 16, 0.5)],
+)
+def test_searched_scales_match_textbook_gptq_run_under_every_candidate(grid, group, unit):
+    levels, magnitudes = GRIDS[grid]
+    weights, covariance = problem(40, 160)
+    feedback = prepare_feedback(covariance, 2048)
+    rounded = solve(weights, feedback, levels, SearchedScales(group, torch.tensor([unit]), 1, CANDIDATES))
+
+    order, current, inverse_factor = in_solving_order(weights, feedback, group)
+    ranks, codes, rows = np.empty((40, 160), int), np.empty((40, 160 // group), int), np.arange(40)
+    for first in range(0, 160, group):
+        largest = np.abs(current[:, first : first + group]).max(axis=1)
+        plain = nearest_rank(largest / (magnitudes[-1] * unit), E4M3_VALUES[:127])
+        tried = np.clip(plain + np.array(CANDIDATES)[:, None], 1, 126)
+        trials = []
+        for step in E4M3_VALUES[tried] * unit:
+
+            def round_column(_, values, step=step):
+                rank = nearest_rank(values / step, magnitudes)
+                return rank, level_of(rank, magnitudes) * step
+
+            trials.append(textbook_steps(current, inverse_factor, range(first, first + group), round_column))
+        moved, costs, tried_ranks = map(np.stack, zip(*trials, strict=True))
+        best = costs.argmin(axis=0)
+        current = moved[best, rows]
+        ranks[:, order[first : first + group]] = tried_ranks[best, rows]
+        codes[:, order[first] // group] = tried[best, rows]
+
+    # One near-tie between F32 and F64 changes the rest of its row.
+    same = (rounded.ranks[0].numpy() == ranks).all(axis=1) & (rounded.scale_codes[0].numpy() == codes).all(
+        axis=1
+    )
+    assert same.sum() >= 38
+
+
+def test_fp8_matches_textbook_gptq_at_any_width():
+    levels, magnitudes = GRIDS["e4m3"]
+    weights, covariance = problem(21, 139)
+    steps = weights.abs().amax(dim=2, keepdim=True) / 448
+    feedback = prepare_feedback(covariance, 2048)
+    rounded = solve(weights, feedback, levels, FixedScales(steps))
+
+    def round_column(_, values):
+        rank = nearest_rank(values / steps.flatten().numpy(), magnitudes)
+        return rank, level_of(rank, magnitudes) * steps.flatten().numpy()
+
+    order, current, inverse_factor = in_solving_order(weights, feedback, 1)
+    ranks = textbook_steps(current, inverse_factor, range(139), round_column)[2]
+    assert (rounded.ranks[0].numpy()[:, order] == ranks).all(axis=1).sum() >= 19
+
+
+@pytest.mark.parametrize(("lowest", "highest"), [(0, 15), (-32, 31)])
+def test_fixed_steps_may_have_offsets_and_be_negative_or_zero(lowest, highest):
+    weights, covariance = problem(20, 160)
+    generator = torch.Generator().manual_seed(0)
+    steps = torch.randn(1, 20, 5, generator=generator) * 0.005
+    steps[0, 3, 1] = 0
+    offsets = torch.randn(1, 20, 5, generator=generator) * 0.02
+    feedback = prepare_feedback(covariance, 2048)
+    rounded = solve(weights, feedback, Levels.integers(lowest, highest), FixedScales(steps, offsets))
+
+    order, current, inverse_factor = in_solving_order(weights, feedback, 1)
+
+    def round_column(j, values):
+        step, offset = (tensor[0, :, order[j] // 32].numpy() for tensor in (steps, offsets))
+        ideal = np.divide(values - offset, step, out=np.zeros(20), where=step != 0)
+        rank = np.clip(np.rint(ideal), lowest, highest)
+        return rank, rank * step + offset
+
+    ranks = textbook_steps(current, inverse_factor, range(160), round_column)[2]
+    assert (ranks.min(), ranks.max()) == (lowest, highest)
+    assert (rounded.ranks[0].numpy()[:, order] == ranks).all(axis=1).sum() >= 19
+
+
+def solve_e2m1(weights, feedback):
+    units = weights.abs().amax(dim=(1, 2)).clamp(min=1e-9) / 1536
+    rounded = solve(weights, feedback, E2M1_LEVELS, SearchedScales(16, units, 8, CANDIDATES))
+    steps = E4M3_VALUES[rounded.scale_codes.numpy()].repeat(16, axis=2) * units.numpy()[:, None, None]
+    return torch.from_numpy(level_of(rounded.ranks.numpy(), GRIDS["e2m1"][1]) * steps).float()
+
+
+def test_batches_runs_of_rows_and_threads_do_not_change_the_result(monkeypatch):
+    weights, covariance = problem(500, 64, batch=3)
+    before = weights.clone()
+    alone = [solve_e2m1(weights[[i]], prepare_feedback(covariance[[i]], 2048)) for i in range(3)]
+    feedback = prepare_feedback(covariance, 2048)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(solve_e2m1(weights, feedback), torch.cat(alone))
+    monkeypatch.setattr(feedback_solver, "_CPU_WEIGHTS", 3 * 64 * 48)
+    assert torch.equal(solve_e2m1(weights, feedback), torch.cat(alone))
+    assert torch.equal(weights, before)
+
+
+def test_one_covariance_serves_a_batch():
+    weights, covariance = problem(16, 160, batch=2)
+    shared = solve_e2m1(weights, prepare_feedback(covariance[:1], 2048))
+    assert torch.equal(shared, solve_e2m1(weights, prepare_feedback(covariance[[0, 0]], 2048)))
+
+
+def awkward_covariances():
+    covariance = problem(1, 64)[1][0]
+    dead = covariance.clone()
+    dead[8:], dead[:, 8:] = 0, 0
+    loud = torch.ones(64).index_fill(0, torch.tensor([3, 4, 40]), 1e6)
+    return {
+        "zero": torch.zeros(64, 64),
+        "rank one": torch.ones(64, 64),
+        "mostly dead": dead,
+        "twin outliers": torch.outer(loud, loud) + covariance,
+        "tiny": covariance * 1e-36,
+        "huge": covariance * 1e30,
+        "indefinite": 50 * (1 - torch.eye(64)) + torch.eye(64),
+    }
+
+
+@pytest.mark.parametrize("name", awkward_covariances())
+@pytest.mark.parametrize("tokens", [0, 1, 1e6])
+def test_an_awkward_covariance_still_gives_weights_near_the_source(name, tokens):
+    weights = problem(32, 64)[0]
+    decoded = solve_e2m1(weights, prepare_feedback(awkward_covariances()[name][None], tokens))
+    assert (decoded - weights).norm() < 0.2 * weights.norm()
+
+
+def test_a_matrix_that_f32_cannot_factor_is_damped_until_it_can():
+    factors = Feedback(torch.ones(1, 64, 64)).factors(16)
+    rebuilt = factors.lower[0].T @ torch.diag(factors.pivots[0]) @ factors.lower[0]
+    assert torch.allclose(rebuilt, torch.ones(64, 64), atol=0.02)
+
+
+def test_zero_weights_stay_zero():
+    feedback = prepare_feedback(problem(1, 64)[1], 2048)
+    assert not solve_e2m1(torch.zeros(1, 5, 64), feedback).any()
