@@ -1,0 +1,33 @@
+"""Gemma 4's dense text model, alone or beside its towers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fp4mix.models.family import Config, Family, Role, attention_roles, mlp_roles
+
+if TYPE_CHECKING:
+    from fp4mix.models.blocks import Runner
+    from fp4mix.models.model import Model
+
+
+class _Gemma4(Family):
+    def fits(self, config: Config) -> bool:
+        return super().fits(config) and not config.get("enable_moe_block")
+
+    def runner(self, model: Model) -> Runner:
+        from fp4mix.models.runners.gemma4 import Gemma4Runner
+
+        return Gemma4Runner(model)
+
+
+FAMILY = _Gemma4(
+    name="gemma4",
+    model_types=("gemma4_text",),
+    roles=[
+        *attention_roles("self_attn"),
+        *mlp_roles("mlp", "mlp"),
+        Role("per_layer_input_gate|per_layer_projection", "per_layer"),
+    ],
+    ties_by_default=True,
+)

@@ -1,0 +1,1 @@
+"""How each family builds its layers from transformers' classes. These modules import torch."""

@@ -1,0 +1,60 @@
+"""What fp4mix knows about each tensor of a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fp4mix.checkpoint.tensors import as_matrix
+
+# The axis along which vLLM shares a matrix among GPUs.
+Split = Literal["rows", "columns"]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A source tensor, or one expert's matrix within a stacked one."""
+
+    # As the checkpoint would name it if it stored experts one by one.
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    # The source tensor that holds it, and the row of that tensor where it starts.
+    tensor: str
+    first_row: int = 0
+    component: str = "other"
+    layer: int | None = None
+    expert: int | None = None
+    # Why vLLM cannot take it quantized. None: it can.
+    protected: str | None = None
+    # Matrices with the same `fused` become one in vLLM, under one global scale.
+    fused: str = ""
+    # Matrices with the same `group` must have the same format.
+    group: str = ""
+    split: Split | None = None
+    # Further module names that a recipe may use for it.
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def rows(self) -> int:
+        return as_matrix(self.shape)[0]
+
+    @property
+    def columns(self) -> int:
+        return as_matrix(self.shape)[1]
+
+    @property
+    def parameters(self) -> int:
+        return math.prod(self.shape)
+
+
+# Gives the rows from `start` to `stop` of a weight: the source's, or an export's decoded.
+RowReader = Callable[[Weight, int, int], np.ndarray]
