@@ -1,4 +1,4 @@
-"""The tensor types of GGUF files, by the name that recipes use. Importing them loads neither numba nor torch."""
+"""The tensor types of GGUF files, by the name that recipes use. Importing loads neither numba nor torch."""
 
 from __future__ import annotations
 
@@ -99,12 +99,18 @@ class BlockFormat(GgmlFormat):
     def encode(
         self, weight: np.ndarray, amax: float, *, search: bool = False, importance: np.ndarray | None = None
     ) -> Parts:
+        from fp4mix.quantize.ggml_kernels import round_to_codes
+
         search = search or importance is not None
         weighting = relative_importance(importance, weight.shape[1])
         packed = np.empty(self.part_specs(*weight.shape)["weight"][1], np.uint8)
         for run in _runs(len(weight)):
-            columns = as_columns(weight[run].astype(np.float32) / self.tensor_scale(amax))
-            packed[run] = self.pack(columns, self.scales.fit(columns, weighting, search))[: len(packed[run])]
+            columns = as_columns(weight[run].astype(np.float32, order="C"))
+            if self.has_global_scale:
+                columns /= self.tensor_scale(amax)
+            symbols, codes = self.scales.fit(columns, weighting, search), np.empty(columns.shape, np.uint8)
+            round_to_codes(columns, *self.scales.lines(symbols), self.scales.grid, self._code_of_level, codes)
+            packed[run] = self.pack(codes, symbols)[: len(packed[run])]
         return self.parts(packed, amax)
 
     def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
@@ -131,16 +137,21 @@ class BlockFormat(GgmlFormat):
     def parts(self, packed: np.ndarray, amax: float) -> Parts:
         return {"weight": packed}
 
-    def pack(self, columns: np.ndarray, symbols: np.ndarray) -> np.ndarray:
-        """Round [columns, rows] under the given scales, into the stored bytes of each row."""
-        from fp4mix.quantize.ggml_kernels import move_bits, round_to_codes
+    def codes_of_ranks(self, ranks: np.ndarray) -> np.ndarray:
+        """From int8 numbers that count levels outward from zero, and are negative below it."""
+        magnitudes = np.unique(np.abs(self._level_of_code)).astype(np.int64)
+        rank = np.array(INT8_LEVELS)
+        level_of_rank = np.sign(rank) * magnitudes.take(np.abs(rank), mode="clip")
+        return self._code_of_level[level_of_rank][ranks.view(np.uint8)]
 
-        rows = columns.shape[1]
-        codes = np.empty(columns.shape, np.uint8)
-        round_to_codes(columns, *self.scales.lines(symbols), self.scales.grid, self._code_of_level, codes)
+    def pack(self, codes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
+        """The stored bytes of each row, from codes [columns, rows] and the symbols of the scales."""
+        from fp4mix.quantize.ggml_kernels import move_bits
+
+        rows = codes.shape[1]
         blocks = np.zeros((len(symbols), self.block_bytes, rows), np.uint8)
-        move_bits(codes.reshape(len(symbols), -1, rows), self._code_moves, blocks)
-        move_bits(symbols, self._scale_moves, blocks)
+        move_bits(np.ascontiguousarray(codes).reshape(len(symbols), -1, rows), self._code_moves, blocks)
+        move_bits(np.ascontiguousarray(symbols), self._scale_moves, blocks)
         return blocks.reshape(-1, rows).T
 
     def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -172,7 +183,7 @@ def as_columns(values: np.ndarray) -> np.ndarray:
     from fp4mix.quantize.ggml_kernels import transpose
 
     columns = np.zeros((values.shape[1], len(values) + -len(values) % _LANES), np.float32)
-    transpose(np.ascontiguousarray(values), columns)
+    transpose(np.require(values, requirements="CW"), columns)
     return columns
 
 

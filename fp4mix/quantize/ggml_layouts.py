@@ -11,16 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-_NEVER = 1e9
-
 
 class Grid(NamedTuple):
     """Whole numbers from `low` to `high`: 1 apart near zero, then 2 apart, then 4."""
 
     low: float
     high: float
-    doubles_at: float = _NEVER
-    quadruples_at: float = _NEVER
+    doubles_at: float = 256.0
+    quadruples_at: float = 512.0
 
 
 class Bits(NamedTuple):

@@ -1,6 +1,6 @@
 """How each ggml type stores its scales, and how they are chosen.
 
-Values are [columns, rows], as the kernels take them. A block's scales are uint8 symbols [blocks, count, rows].
+Values are [columns, rows], as the kernels take them. Scales are uint8 symbols [blocks, count, rows].
 """
 
 from __future__ import annotations
