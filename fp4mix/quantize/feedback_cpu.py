@@ -58,7 +58,10 @@ _E4M3 = _numbers(E4M3_LEVELS)
 
 def _run(function: Callable[..., None], panel: Panel, *arguments: Any) -> None:
     """Rows do not depend on each other, so the result is the same for any number of threads."""
-    arrays = [tensor.numpy() for tensor in (panel.weights, panel.carried, panel.lower, panel.pivots)]
+    # The kernels index `lower` flat: in numba every slice costs an atomic reference count.
+    arrays = [
+        tensor.numpy() for tensor in (panel.weights, panel.carried, panel.lower.flatten(), panel.pivots)
+    ]
     tiles = len(panel.weights) * panel.weights.shape[2] // WIDTH
     threads = min(torch.get_num_threads(), tiles // _TILES_PER_THREAD)
     if threads <= 1:
@@ -100,32 +103,30 @@ def _scale_value(code: Any) -> Any:
 
 
 @inlined
-def _add_errors(total: Any, factors: Any, errors: Any, start: int, count: int) -> Any:
-    """total + sum(factors[i] * errors[i]), where errors[0] begins at `start`."""
+def _add_errors(total: Any, lower: Any, factor: int, errors: Any, error: int, count: int) -> Any:
+    """Add `count` products of factors and errors, which begin at these places in the flat arrays."""
     for i in range(count):
-        total = total + load(errors, start + i * WIDTH) * factors[np.uintp(i)]
+        total = total + load(errors, error + i * WIDTH) * lower[np.uintp(factor + i)]
     return total
 
 
 @inlined
-def _carry(
-    carried: Any, at: int, rows: int, lower: Any, errors: Any, first: int, aims: Any, count: int
+def _add_errors_to_four(
+    sums: Any, at: int, lower: Any, factor: int, stride: int, errors: Any, count: int
 ) -> None:
-    """What the panel's errors so far add to `count` columns. Four sums at a time keep the adders busy."""
-    for j in range(0, count, 4):
-        a, b = load(carried, at + j * rows), load(carried, at + (j + 1) * rows)
-        c, d = load(carried, at + (j + 2) * rows), load(carried, at + (j + 3) * rows)
-        row = np.uintp(first + j)
-        for i in range(np.uintp(first)):
-            error = load(errors, i * np.uintp(WIDTH))
-            a = a + error * lower[row, i]
-            b = b + error * lower[row + np.uintp(1), i]
-            c = c + error * lower[row + np.uintp(2), i]
-            d = d + error * lower[row + np.uintp(3), i]
-        store(aims, j * WIDTH, a)
-        store(aims, (j + 1) * WIDTH, b)
-        store(aims, (j + 2) * WIDTH, c)
-        store(aims, (j + 3) * WIDTH, d)
+    """`_add_errors` for four neighbouring columns. Sums that do not wait for each other keep the CPU busy."""
+    a, b = load(sums, at), load(sums, at + WIDTH)
+    c, d = load(sums, at + 2 * WIDTH), load(sums, at + 3 * WIDTH)
+    for i in range(count):
+        error = load(errors, i * WIDTH)
+        a = a + error * lower[np.uintp(factor + i)]
+        b = b + error * lower[np.uintp(factor + stride + i)]
+        c = c + error * lower[np.uintp(factor + 2 * stride + i)]
+        d = d + error * lower[np.uintp(factor + 3 * stride + i)]
+    store(sums, at, a)
+    store(sums, at + WIDTH, b)
+    store(sums, at + 2 * WIDTH, c)
+    store(sums, at + 3 * WIDTH, d)
 
 
 @kernel
@@ -152,18 +153,24 @@ def _round_searching(
     reciprocals, costs = np.empty_like(steps), np.empty_like(steps)
     for tile in range(first_tile, last_tile):
         matrix, row = divmod(tile * WIDTH, rows)
-        factors, unit = lower[matrix], units[matrix]
+        unit = units[matrix]
         for first in range(0, columns, group):
             at = (matrix * columns + first) * rows + row
-            _carry(carried, at, rows, factors, errors, first, aims, group)
+            corner = (matrix * columns + first) * columns + first
+            for j in range(group):
+                store(own, j * WIDTH, load(weights, at + j * rows))
+                store(aims, j * WIDTH, load(carried, at + j * rows))
+            for j in range(0, group, 4):
+                _add_errors_to_four(
+                    aims, j * WIDTH, lower, corner + j * columns - first, columns, errors, first
+                )
 
             # The largest of the weights that the group would take if it were not rounded.
-            largest = _magnitude(load(weights, at) + load(aims, 0))
+            largest = _magnitude(load(own, 0) + load(aims, 0))
             for j in range(group):
-                weight, carry = load(weights, at + j * rows), load(aims, j * WIDTH)
-                shift = _add_errors(carry, factors[first + j, first:], trials, 0, j)
+                weight, carry = load(own, j * WIDTH), load(aims, j * WIDTH)
+                shift = _add_errors(carry, lower, corner + j * columns, trials, 0, j)
                 store(trials, j * WIDTH, 0.0 - shift)
-                store(own, j * WIDTH, weight)
                 store(aims, j * WIDTH, weight + carry)
                 largest = maximum(largest, _magnitude(weight + shift))
             plain = _nearest(largest / (levels[3] * unit), _E4M3)[1]
@@ -176,9 +183,9 @@ def _round_searching(
             costs[:] = 0
             # Candidates are the inner loop because they do not wait for each other.
             for j in range(group):
-                coupling, pivot = factors[first + j, first:], pivots[matrix, first + j]
+                factor, pivot = corner + j * columns, pivots[matrix, first + j]
                 for c in range(len(candidates)):
-                    aim = _add_errors(load(aims, j * WIDTH), coupling, trials, c * group * WIDTH, j)
+                    aim = _add_errors(load(aims, j * WIDTH), lower, factor, trials, c * group * WIDTH, j)
                     value = _nearest(aim * load(reciprocals, c * WIDTH), levels)[0] * load(steps, c * WIDTH)
                     store(trials, (c * group + j) * WIDTH, load(own, j * WIDTH) - value)
                     store(costs, c * WIDTH, load(costs, c * WIDTH) + (aim - value) * (aim - value) * pivot)
@@ -193,7 +200,9 @@ def _round_searching(
             step = _scale_value(best) * unit
             reciprocal = 1.0 / step
             for j in range(group):
-                aim = _add_errors(load(aims, j * WIDTH), factors[first + j, first:], errors, first * WIDTH, j)
+                aim = _add_errors(
+                    load(aims, j * WIDTH), lower, corner + j * columns, errors, first * WIDTH, j
+                )
                 level, rank = _nearest(aim * reciprocal, levels)
                 error = load(own, j * WIDTH) - level * step
                 store(errors, (first + j) * WIDTH, error)
@@ -221,7 +230,9 @@ def _round_fixed(
         for j in range(columns):
             at = (matrix * columns + j) * rows + row
             weight, step, offset = load(weights, at), load(steps, at), load(offsets, at)
-            aim = weight + _add_errors(load(carried, at), lower[matrix, j], errors, 0, j)
+            aim = weight + _add_errors(
+                load(carried, at), lower, (matrix * columns + j) * columns, errors, 0, j
+            )
             level, rank = _nearest(if_less(_magnitude(step), 2.0**-149, step, (aim - offset) / step), levels)
             error = weight - (level * step + offset)
             store(errors, j * WIDTH, error)
