@@ -20,6 +20,7 @@ from fp4mix.quantize.lanes import (
     load_nibbles,
     maximum,
     minimum,
+    scale_and_add,
     store,
     store_bytes,
     store_pairs,
@@ -42,6 +43,8 @@ from fp4mix.quantize.minifloat import (
 # NVFP4 is encoded 16 blocks at a time, one in each lane.
 TILE = WIDTH * BLOCK
 _SMALLEST_FLOAT = 2.0**-149
+_OFFSETS = np.array(SEARCH_OFFSETS, np.int32)
+_BITS_OF_2_TO_23 = 0x4B000000
 
 
 def encode_nvfp4(
@@ -57,9 +60,8 @@ def encode_nvfp4(
     if not search:
         _encode_nvfp4_plain(values, global_scale[()], packed.view(np.int32), scales)
     else:
-        by_block = relative_importance(importance, columns).reshape(-1, BLOCK)
-        # A tile may run past the end of a row, so the first blocks are repeated after the last.
-        wrapped = by_block[np.arange(len(by_block) + WIDTH) % len(by_block)].T.copy()
+        # A tile may run past the end of a row, so the first columns are repeated after the last.
+        wrapped = np.resize(relative_importance(importance, columns), columns + TILE)
         _encode_nvfp4_searching(values, global_scale[()], wrapped, packed.view(np.int32), scales)
     return (
         packed[: weight.size // 2].reshape(rows, columns // 2),
@@ -149,29 +151,32 @@ def _magnitude(values: Any) -> Any:
 
 
 @inlined
-def _rounder(magnitude: Any, mantissa_bits: int, smallest_normal: float) -> Any:
-    """A power of two so large that adding it leaves only the small type's mantissa, ties to even."""
-    exponent = to_bits(maximum(magnitude, smallest_normal)) & 0x7F800000
-    return from_bits(exponent + ((23 - mantissa_bits) << 23))
-
-
-@inlined
-def _code(magnitude: Any, mantissa_bits: int, lowest_exponent: int) -> Any:
-    rounder = _rounder(magnitude, mantissa_bits, 2.0**lowest_exponent)
-    steps = to_bits(magnitude + rounder) - to_bits(rounder)
-    lowest_rounder = (127 + lowest_exponent + 23 - mantissa_bits) << 23
-    return steps + ((to_bits(rounder) - lowest_rounder) >> (23 - mantissa_bits))
+def _binade(magnitude: Any, smallest: float) -> Any:
+    """The power of two at or below the magnitude, but no less than `smallest`."""
+    return from_bits(to_bits(maximum(magnitude, smallest)) & 0x7F800000)
 
 
 @inlined
 def _e2m1_code(values: Any) -> Any:
+    """The code, in the low bits of the float 2^23.
+
+    Against the magnitude, the code is the lowest of four straight lines. Adding 2^23 rounds, ties to even.
+    """
+    magnitude = _magnitude(values)
+    below_four = minimum(scale_and_add(magnitude, 2.0, 2.0**23), magnitude + (2.0**23 + 2))
+    from_four = minimum(scale_and_add(magnitude, 0.5, 2.0**23 + 4), 2.0**23 + 7)
+    code = to_bits(minimum(below_four, from_four))
     # As in ModelOpt, -0.0 gets no sign and any other negative does.
-    return _code(minimum(_magnitude(values), E2M1_MAX), 1, 0) | if_less(values, 0.0, 8, 0)
+    return if_less(values, 0.0, code | 8, code)
 
 
 @inlined
 def _e4m3_code(magnitude: Any) -> Any:
-    return _code(minimum(magnitude, E4M3_MAX), 3, -6)
+    clipped = minimum(magnitude, E4M3_MAX)
+    binade = _binade(clipped, 2.0**-6)
+    # This sum has room for three bits of mantissa, so its low bits count eighths of the binade.
+    eighths = to_bits(scale_and_add(binade, 2.0**20, clipped)) & 31
+    return eighths + (to_bits(binade) >> 20) - (121 << 3)
 
 
 @inlined
@@ -212,32 +217,37 @@ def _plain_scale_code(columns: Any, global_scale: Any) -> Any:
 
 
 @inlined
-def _squared_miss(values: Any, reciprocal: Any) -> Any:
-    scaled = _magnitude(values) * reciprocal
+def _column_error(tile: Any, k: int) -> Any:
+    columns, importance, reciprocal = tile
+    scaled = _magnitude(columns[k]) * reciprocal
     clipped = minimum(scaled, E2M1_MAX)
-    rounder = _rounder(clipped, 1, 1.0)
-    miss = scaled - ((clipped + rounder) - rounder)
-    return miss * miss
+    binade = _binade(clipped, 1.0)
+    miss = scaled - scale_and_add(binade, -(2.0**22), scale_and_add(binade, 2.0**22, clipped))
+    return miss * miss * importance[k]
 
 
 @inlined
-def _block_error(columns: Any, code: Any, global_scale: Any, importance: Any, first: int) -> Any:
+def _four_errors(tile: Any, k: int) -> Any:
+    first_pair = _column_error(tile, k) + _column_error(tile, k + 1)
+    return first_pair + (_column_error(tile, k + 2) + _column_error(tile, k + 3))
+
+
+@inlined
+def _block_error(columns: Any, importance: Any, code: Any, global_scale: Any) -> Any:
     scale = _scale_value(code)
-    reciprocal = 1.0 / (scale * global_scale)
-    error = _squared_miss(columns[0], reciprocal) * load(importance, first)
-    for k in range(1, BLOCK):
-        error = error + _squared_miss(columns[k], reciprocal) * load(
-            importance, k * importance.shape[1] + first
-        )
+    tile = (columns, importance, 1.0 / (scale * global_scale))
+    # Summed in pairs, the order that the GPU kernel keeps too, so that both pick the same scale.
+    error = (_four_errors(tile, 0) + _four_errors(tile, 4)) + (_four_errors(tile, 8) + _four_errors(tile, 12))
     return error * (scale * scale)
 
 
 @inlined
 def _eight_codes(columns: Any, first: int, step: Any) -> Any:
-    word = _e2m1_code(columns[first] / step)
-    for k in range(1, 8):
-        word = word | (_e2m1_code(columns[first + k] / step) << (4 * k))
-    return word
+    word = _e2m1_code(columns[first + 7] / step)
+    for k in range(6, -1, -1):
+        word = (word << 4) + _e2m1_code(columns[first + k] / step)
+    # What is left of the exponents of the last two codes.
+    return word - ((_BITS_OF_2_TO_23 * 17) & 0xFFFFFFFF)
 
 
 @inlined
@@ -256,15 +266,15 @@ def _encode_nvfp4_plain(values: Any, global_scale: Any, words: Any, scales: Any)
 
 @kernel
 def _encode_nvfp4_searching(values: Any, global_scale: Any, importance: Any, words: Any, scales: Any) -> None:
-    period = importance.shape[1] - WIDTH
+    row_length = importance.size - TILE
     for block in range(0, scales.size, WIDTH):
         columns = load_columns(values, block * BLOCK)
-        first = block % period
+        column_importance = load_columns(importance, block * BLOCK % row_length)
         plain = best = _plain_scale_code(columns, global_scale)
-        least = _block_error(columns, plain, global_scale, importance, first)
-        for offset in SEARCH_OFFSETS[1:]:
+        least = zeros() + np.inf
+        for offset in _OFFSETS:
             code = minimum(maximum(plain + offset, LOWEST_SCALE_CODE), HIGHEST_SCALE_CODE)
-            error = _block_error(columns, code, global_scale, importance, first)
+            error = _block_error(columns, column_importance, code, global_scale)
             best = if_less(error, least, code, best)
             least = minimum(error, least)
         _store_tile(columns, best, global_scale, block, words, scales)

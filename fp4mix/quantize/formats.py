@@ -1,4 +1,4 @@
-"""The formats that vLLM serves, by the name that recipes use. Importing them loads neither numba nor torch."""
+"""The formats that vLLM serves, by their names in recipes. Importing them loads neither numba nor torch."""
 
 from __future__ import annotations
 

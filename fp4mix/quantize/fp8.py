@@ -23,6 +23,11 @@ def fp8_parts(codes: np.ndarray, scale: np.ndarray) -> Parts:
     return {"weight": codes.view(ml_dtypes.float8_e4m3fn), "weight_scale": np.asarray(scale, np.float32)}
 
 
+def row_scales_for(amaxes: np.ndarray) -> np.ndarray:
+    """A row of zeros gets the scale 1, as in ModelOpt."""
+    return scale_for(np.where(amaxes == 0, E4M3_MAX, amaxes), E4M3_MAX)
+
+
 def _for_each_row(scale: np.ndarray, rows: int) -> np.ndarray:
     return np.broadcast_to(np.asarray(scale, np.float32).reshape(-1), rows)
 
@@ -54,11 +59,14 @@ class Fp8(Format):
     ) -> Parts:
         from fp4mix.quantize.cpu_kernels import encode_fp8
 
-        scale = scale_for(amax if self.has_global_scale else largest_magnitudes(weight, axis=1), E4M3_MAX)
+        if self.has_global_scale:
+            scale = scale_for(amax, E4M3_MAX)
+        else:
+            scale = row_scales_for(largest_magnitudes(weight, axis=1))
         return fp8_parts(encode_fp8(weight, _for_each_row(scale, len(weight))), scale)
 
     def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        from fp4mix.quantize.feedback import round_fp8
+        from fp4mix.quantize.feedback_formats import round_fp8
 
         return round_fp8(weights, amaxes if self.has_global_scale else None, feedback)
 

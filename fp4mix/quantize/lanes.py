@@ -1,7 +1,7 @@
 """A numba type for 16 numbers that are computed together.
 
 Left to itself, LLVM does not vectorise across blocks of 16 weights. These vectors are plain LLVM ones, which
-it maps to AVX-512, AVX2 or NEON. No operation is reordered or fused, so every CPU gives the same bytes.
+it maps to AVX-512, AVX2 or NEON. Nothing is reordered, so every CPU gives the same bytes.
 """
 
 from __future__ import annotations
@@ -123,6 +123,18 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     return kind(left, right, then, otherwise), generate
 
 
+@intrinsic
+def scale_and_add(_: Any, lanes: Any, power_of_two: Any, addend: Any) -> Any:
+    """`lanes * power_of_two + addend`. The product is exact, so it makes no difference if a CPU fuses them."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        first, second, third = (_as_lanes(context, builder, *pair, FLOATS) for pair in pairs)
+        return builder.fadd(builder.fmul(first, second, flags=["contract"]), third, flags=["contract"])
+
+    return FLOATS(FLOATS, power_of_two, addend), generate
+
+
 def _reinterpret(kind: Lanes) -> Any:
     @intrinsic
     def operation(_: Any, given: Any) -> Any:
@@ -160,17 +172,37 @@ def load(_: Any, array: Any, start: Any) -> Any:
     return FLOATS(array, types.intp), _load
 
 
+def _deal(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Hand out the lanes of n vectors to n vectors in turn, like cards."""
+    for _ in range(len(vectors).bit_length() - 1):
+        vectors = [
+            _shuffle(builder, vectors[pair], vectors[pair + 1], list(range(parity, 2 * WIDTH, 2)))
+            for parity in (0, 1)
+            for pair in range(0, len(vectors), 2)
+        ]
+    return vectors
+
+
 @intrinsic
 def load_columns(_: Any, array: Any, start: Any) -> Any:
     """A 16 x 16 tile, transposed: a tuple whose k-th vector has the k-th number of each of 16 blocks."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vectors = [_load(context, builder, signature, values, row * WIDTH) for row in range(WIDTH)]
-        for _round in range(4):
+        if signature.args[0].dtype == types.float32:
+            rows = [_load(context, builder, signature, values, row * WIDTH) for row in range(WIDTH)]
+            vectors = _deal(builder, rows)
+        else:
+            # Two BF16 numbers travel in one lane, which more than halves the shuffles.
+            ints, floats = context.get_value_type(INTS), context.get_value_type(FLOATS)
+            start = builder.bitcast(_address(context, builder, signature, values, WIDTH), ints.as_pointer())
+            rows = [builder.load(builder.gep(start, [_INT(row)]), align=1) for row in range(WIDTH // 2)]
             vectors = [
-                _shuffle(builder, vectors[pair], vectors[pair + 1], list(range(parity, 2 * WIDTH, 2)))
-                for parity in (0, 1)
-                for pair in range(0, WIDTH, 2)
+                builder.bitcast(half, floats)
+                for pair in _deal(builder, rows)
+                for half in (
+                    builder.shl(pair, ints([16] * WIDTH)),
+                    builder.and_(pair, ints([-65536] * WIDTH)),
+                )
             ]
         return context.make_tuple(builder, signature.return_type, vectors)
 
@@ -190,7 +222,7 @@ def load_bytes(_: Any, array: Any, start: Any) -> Any:
 
 @intrinsic
 def load_nibbles(_: Any, array: Any, start: Any) -> Any:
-    """16 integers from 8 bytes, low nibble first. The bits above a nibble are left over from its neighbours."""
+    """16 integers from 8 bytes, low nibble first. Only the low four bits of each count."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         loaded = builder.load(_address(context, builder, signature, values, WIDTH // 2), align=1)

@@ -64,7 +64,7 @@ class Nvfp4(Format):
         return nvfp4_parts(*encode_nvfp4(weight, global_scale, search, importance), global_scale)
 
     def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        from fp4mix.quantize.feedback import round_nvfp4
+        from fp4mix.quantize.feedback_formats import round_nvfp4
 
         return round_nvfp4(weights, amaxes, feedback)
 
