@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import yaml
@@ -29,7 +30,7 @@ def load_recipe(name_or_path: str | Path) -> Recipe:
     if path := builtins.get(text.strip().lower().replace("_", "-")):
         return _read_recipe(path)
     path = Path(text).expanduser()
-    if path.exists() or path.suffix.lower() in (".yaml", ".yml") or "/" in text:
+    if os.path.exists(path) or path.suffix.lower() in (".yaml", ".yml") or "/" in text:
         return _read_recipe(path)
     raise InputError(f"{text!r} is neither a built-in recipe nor a file. {suggest(text, builtins)}")
 
@@ -46,9 +47,8 @@ def _read_recipe(path: Path) -> Recipe:
     document = read_yaml(path)
     recipe = document.validate(Recipe)
     calibration = recipe.calibration
-    beside = path.parent / calibration.data
-    if calibration.data != BUILTIN_DATA and beside.exists():
-        calibration = calibration.model_copy(update={"data": str(beside.absolute())})
+    if calibration.data != BUILTIN_DATA and os.path.exists(path.parent / calibration.location):
+        calibration = calibration.model_copy(update={"data": str(path.parent.absolute() / calibration.data)})
     return recipe.model_copy(
         update={"name": document.data.get("name", path.stem), "calibration": calibration}
     )

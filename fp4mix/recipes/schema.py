@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -49,6 +50,7 @@ Target = Literal["vllm", "gguf"]
 KvCache = Literal["fp8", "bf16"]
 ReasoningParser = Literal["auto", "ultra_v3", "none"]
 
+_DATA_OPTIONS = ("column", "config", "split")
 # Other spellings, vLLM's own among them.
 _FORMAT_ALIASES = {
     "keep": KEEP,
@@ -166,11 +168,42 @@ class CalibrationSettings(_Section):
             return BUILTIN_DATA
         return str(value) if isinstance(value, Path) else value
 
+    @field_validator("data")
+    @classmethod
+    def _check_options(cls, data: str) -> str:
+        for name in _split_data(data)[1]:
+            if name not in _DATA_OPTIONS:
+                raise ValueError(f"calibration data has no option `{name}`. {suggest(name, _DATA_OPTIONS)}")
+        return data
+
+    @property
+    def location(self) -> str:
+        """The file, folder or dataset of `LOCATION:option=value,option=value`."""
+        return _split_data(self.data)[0]
+
+    @property
+    def options(self) -> dict[str, str]:
+        return _split_data(self.data)[1]
+
+    @property
+    def names_dataset(self) -> bool:
+        shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.location, re.ASCII)
+        return bool(shaped) and not os.path.exists(self.location)
+
     @property
     def label(self) -> str:
         """How published files name the data: a dataset's id or a base name, never a path."""
-        is_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:[^/]*)?", self.data) and not Path(self.data).exists()
-        return self.data if is_id else Path(self.data).name
+        if self.names_dataset or self.data == BUILTIN_DATA:
+            return self.data
+        return Path(os.path.abspath(self.location)).name + self.data.removeprefix(self.location)
+
+
+def _split_data(data: str) -> tuple[str, dict[str, str]]:
+    found = re.fullmatch(r"(.+):(\w+=[^:/]*)", data)
+    if not found or os.path.exists(data):
+        return data, {}
+    pairs = (option.partition("=") for option in found[2].split(","))
+    return found[1], {name.strip().lower(): value.strip() for name, _, value in pairs}
 
 
 class Recipe(_Section):

@@ -1,0 +1,149 @@
+"""Calibration data as token sequences. Nothing is padded."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from fp4mix.calibration.data_files import FILE_SUFFIXES, Records, read_records
+from fp4mix.calibration.dataset_records import ARCHIVE_SUFFIXES, stream_dataset
+from fp4mix.calibration.encoder import Encoder, Sample
+from fp4mix.calibration.rows import Row, read_row
+from fp4mix.calibration.selection import PASSAGE_CHARACTERS_PER_TOKEN, draw_rows
+from fp4mix.calibration.tokenizer import text_setting
+from fp4mix.checkpoint.store import FileStore
+from fp4mix.errors import InputError
+from fp4mix.inputs import read_text
+from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
+
+CORPUS_FOLDER = Path(__file__).parent / "corpus"
+# Samples are drawn from this much of a local file, or from more when they need it.
+SCANNED_CHARACTERS = 128_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Samples(Sequence[Sample]):
+    items: tuple[Sample, ...]
+    # Names the data in published files: never a path.
+    label: str
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Sample]: ...
+    def __getitem__(self, index: int | slice) -> Sample | Sequence[Sample]:
+        return self.items[index]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.input_ids) for sample in self.items)
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of exactly what the model will see."""
+        digest = hashlib.sha256()
+        for sample in self.items:
+            sizes = [len(sample.input_ids), len(sample.images)]
+            sizes += [size for image in sample.images for size in (len(image.data), *image.grid)]
+            digest.update(np.concatenate([sizes, sample.input_ids]).astype("<i8").tobytes())
+            for image in sample.images:
+                digest.update(image.data)
+        return digest.hexdigest()
+
+
+def load_samples(
+    settings: CalibrationSettings,
+    store: FileStore,
+    config: Mapping[str, Any],
+    trust_remote_code: bool = False,
+) -> Samples:
+    warnings = []
+    count, seq_len = settings.samples, settings.seq_len
+    if seq_len > (positions := text_setting(config, "max_position_embeddings") or seq_len):
+        warnings.append(f"The model has {positions:,} positions, so samples are that long, not {seq_len:,}.")
+        seq_len = positions
+    encoder = Encoder(store, config, trust_remote_code, seq_len)
+    if settings.data == BUILTIN_DATA:
+        samples = encoder.mix(_corpus())[:count]
+    else:
+        samples = _user_samples(settings, encoder, warnings)
+    if not samples:
+        raise InputError(f"{settings.data} holds no text to calibrate on. Give other data.")
+    result = Samples(tuple(samples), settings.label)
+    if len(result) < count:
+        warnings.append(
+            f"The calibration data gives {len(result):,} of the {count:,} samples asked for "
+            f"({result.tokens:,} tokens). All of it is used."
+        )
+    if longer := sum(len(sample.input_ids) > seq_len for sample in result):
+        warnings.append(
+            f"{longer:,} samples are longer than {seq_len:,} tokens: `input_ids` and images are not cut."
+        )
+    return Samples(result.items, result.label, tuple(warnings))
+
+
+def _corpus() -> Iterator[list[Row]]:
+    for path in sorted(CORPUS_FOLDER.glob("*.txt")):
+        texts = [text.strip("\n") for text in read_text(path).split("\n%%%\n")]
+        yield [Row(path.name, text=text) for text in texts if text.strip()]
+    for path in sorted(CORPUS_FOLDER.glob("*.jsonl")):
+        yield list(_rows(read_records(path), None, None))
+
+
+def _rows(records: Records, column: str | None, folder: Path | None) -> Iterator[Row]:
+    return (row for where, record in records if (row := read_row(record, where, column, folder)))
+
+
+def _user_samples(settings: CalibrationSettings, encoder: Encoder, warnings: list[str]) -> list[Sample]:
+    records, folder = _open_data(settings)
+    count = settings.samples
+    with closing(records):
+        rows = _rows(records, settings.options.get("column"), folder)
+        first = list(islice(rows, 1))
+        if first and first[0].input_ids:
+            return [encoder.as_given(row) for row in islice(chain(first, rows), count)]
+        enough = 4 * count * encoder.seq_len * PASSAGE_CHARACTERS_PER_TOKEN
+        scan = max(enough, SCANNED_CHARACTERS) if folder else enough
+        drawn, unread = draw_rows(chain(first, rows), count, encoder.seq_len, scan)
+    samples = encoder.mix(([row] for row in drawn), enough=2 * count)[:count]
+    if unread and folder:
+        warnings.append(
+            f"The calibration data is large, so samples come from about its first {scan:,} characters."
+        )
+    if encoder.adapted:
+        warnings.append(
+            f"The model's chat template is missing, or does not take {encoder.adapted:,} conversations as "
+            "they are. Their roles, tool calls or reasoning were written as plain text."
+        )
+    return samples
+
+
+def _open_data(settings: CalibrationSettings) -> tuple[Records, Path | None]:
+    """The records, and the folder that holds them when they are local."""
+    options, path = settings.options, Path(settings.location).expanduser()
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return stream_dataset(str(path), options), path
+    if path.is_file() and suffix in ARCHIVE_SUFFIXES:
+        return stream_dataset(str(path), options), path.parent
+    if path.is_file():
+        if unused := options.keys() - {"column"}:
+            raise InputError(f"{path} is one file, so it has no {min(unused)}. Remove `{min(unused)}=`.")
+        return read_records(path, options.get("column")), path.parent
+    if path.exists():
+        raise InputError(f"{path} is not a regular file, and a rerun could not read it again. Save it first.")
+    if suffix in (*FILE_SUFFIXES, *ARCHIVE_SUFFIXES) or not settings.names_dataset:
+        raise InputError(f"The calibration data {path} does not exist. Check the path.")
+    return stream_dataset(settings.location, options), None
