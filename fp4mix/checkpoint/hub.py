@@ -68,7 +68,7 @@ class HubStore(FileStore):
                 file.seek(start)
                 return file.read(length)
         with hub_errors(self.repo_id, f"read {name} of"):
-            return _get_range(hf_hub_url(self.repo_id, name, revision=self.revision), start, length)
+            return download_range(self.repo_id, self.revision, name, start, length)
 
     def path(self, name: str) -> Path:
         if name not in self.sizes:
@@ -186,25 +186,29 @@ def _snapshot_folder(repo_id: str, commit: str) -> Path:
     return cache / repo_folder_name(repo_id=repo_id, repo_type="model") / "snapshots" / commit
 
 
-# A commit, and each file's size and content hash.
+# A commit, and each file's size and hash: SHA-256 for a large file, and git's object id for the rest.
 Listing = tuple[str, dict[str, tuple[int, str]]]
 
 
-def _list_online(repo_id: str, revision: str | None, *, remember: bool) -> Listing:
+def list_repository(repo_id: str, revision: str | None = None) -> Listing:
     api = HfApi()
-    with hub_errors(repo_id, "find a folder or a Hub model named"):
-        commit = str(api.model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
-        if remember:
-            # This notes the branch's commit in the cache, where an offline run finds it.
-            commit = api.resolve_revision(repo_id, revision=revision).resolved
-        entries = list(api.list_repo_tree(repo_id, revision=commit, recursive=True))
+    commit = str(api.model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
     return commit, {
         entry.path: (entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        for entry in entries
+        for entry in api.list_repo_tree(repo_id, revision=commit, recursive=True)
         # As in a local folder, hidden folders hold other tools' bookkeeping.
         if isinstance(entry, RepoFile)
         and not any(part[:1] in ("", ".") for part in entry.path.split("/")[:-1])
     }
+
+
+def _list_online(repo_id: str, revision: str | None, *, remember: bool) -> Listing:
+    with hub_errors(repo_id, "find a folder or a Hub model named"):
+        listing = list_repository(repo_id, revision)
+        if remember:
+            # This notes the branch's commit in the cache, where an offline run finds it.
+            HfApi().resolve_revision(repo_id, revision=revision)
+    return listing
 
 
 def _list_cached(repo_id: str, revision: str | None, failure: HubUnreachableError) -> Listing:
@@ -228,7 +232,8 @@ def _list_cached(repo_id: str, revision: str | None, failure: HubUnreachableErro
     return commit, {name: (size, stamps.get(name, commit)) for name, size in sizes.items()}
 
 
-def _get_range(url: str, start: int, length: int) -> bytes:
+def download_range(repo_id: str, commit: str, name: str, start: int, length: int) -> bytes:
+    url = hf_hub_url(repo_id, name, revision=commit)
     # The client retries a request that fails, but not a body that breaks off.
     for attempt in range(_RANGE_TRIES - 1):
         try:

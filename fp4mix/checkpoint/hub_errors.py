@@ -39,8 +39,8 @@ def hub_errors(repo_id: str, action: str) -> Iterator[None]:
 
 
 def _client_error(error: BaseException | None) -> BaseException | None:
-    """The client wraps some failures: a shard's in RuntimeError, a request's in a cache miss."""
-    if isinstance(error, RuntimeError | errors.LocalEntryNotFoundError):
+    """The client wraps some failures: a shard's, a card's, or a request's as a cache miss."""
+    if isinstance(error, RuntimeError | ValueError | errors.LocalEntryNotFoundError):
         inner = _client_error(error.__cause__)
         if inner is not None:
             return inner
@@ -79,6 +79,8 @@ def _explain_status(status: int, message: str | None) -> tuple[type[Fp4mixError]
         return InputError, f"the Hub refused the token ({answer}); {_LOGIN}."
     if status == 403:
         return InputError, f"access is denied ({answer}). Use a token that has this permission."
+    if status == 412:
+        return Fp4mixError, "someone else committed to it meanwhile. Run the command again."
     if status == 429:
         return (
             HubUnreachableError,
