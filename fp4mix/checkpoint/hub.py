@@ -29,7 +29,7 @@ _SHARDS_IN_USE = 4  # Bolt's largest layer spans this many.
 _SHARDS_AHEAD = 2
 _SHARDS_KEPT = 1
 _TIMEOUT_SECONDS = 30
-_RANGE_TRIES = 4
+_RANGE_TRIES = 5
 
 
 class HubStore(FileStore):
@@ -234,11 +234,11 @@ def _list_cached(repo_id: str, revision: str | None, failure: HubUnreachableErro
 
 def download_range(repo_id: str, commit: str, name: str, start: int, length: int) -> bytes:
     url = hf_hub_url(repo_id, name, revision=commit)
-    # The client retries a request that fails, but not a body that breaks off.
+    # The client's own retries do not cover a body that breaks off.
     for attempt in range(_RANGE_TRIES - 1):
         try:
             return _request_range(url, start, length)
-        except (httpx2.RemoteProtocolError, httpx2.ReadError, httpx2.ReadTimeout):
+        except httpx2.TransportError:
             time.sleep(attempt)
     return _request_range(url, start, length)
 
@@ -248,7 +248,9 @@ def _request_range(url: str, start: int, length: int) -> bytes:
         "Range": f"bytes={start}-{start + length - 1}",
         "Accept-Encoding": "identity",
     }
-    with http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS) as response:
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_exceptions=()
+    ) as response:
         hf_raise_for_status(response)
         # Some mirrors ignore the range and send the file from its start.
         skip = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from pydantic import Field
+
 from fp4mix.records import Record, parse_record, replace_text
 
 REPORT_NAME = "fp4mix-report.json"
@@ -66,11 +68,11 @@ class VariantReport(Record):
     # Of the whole model, tensors that were left alone included.
     tensor_bytes: int
     bits_per_weight: float
-    warnings: list[str] = []
+    warnings: list[str] = Field(default_factory=list)
     quality: Quality | None = None
-    experts: list[ExpertTokens] = []
-    activations: list[ActivationRange] = []
-    matrices: list[MatrixError] = []
+    experts: list[ExpertTokens] = Field(default_factory=list)
+    activations: list[ActivationRange] = Field(default_factory=list)
+    matrices: list[MatrixError] = Field(default_factory=list)
 
 
 class Report(Record):
@@ -86,6 +88,9 @@ class Report(Record):
         others = [variant for variant in self.variants if variant.name != new.name]
         return Report(source=self.source, variants=sorted([*others, new], key=lambda variant: variant.name))
 
+    def to_json(self) -> str:
+        return self.model_dump_json() + "\n"
+
 
 def read_report(folder: Path) -> Report | None:
     """None if the folder has no report, which users are free to delete."""
@@ -100,5 +105,5 @@ def parse_report(data: bytes, where: object) -> Report:
 def write_report(folder: Path, report: Report) -> None:
     from fp4mix.evaluation.report_page import render_page  # It imports this module.
 
-    replace_text(folder / REPORT_NAME, report.model_dump_json() + "\n")
+    replace_text(folder / REPORT_NAME, report.to_json())
     replace_text(folder / REPORT_PAGE_NAME, render_page(report))

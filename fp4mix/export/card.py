@@ -1,10 +1,59 @@
-"""The model card."""
+"""Writing an export's model card, and keeping it up to date."""
 
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 
+from fp4mix.errors import InputError
+from fp4mix.evaluation.report import Quality, Report, VariantReport, read_report, write_report
+from fp4mix.export.card_sections import METADATA, compose, refresh
+from fp4mix.export.card_text import card_sections
 from fp4mix.export.manifest import CARD_NAME, read_manifest
+from fp4mix.inputs import read_text
 from fp4mix.records import replace_text
+
+log = logging.getLogger(__name__)
+
+_MAX_CARD_CHARACTERS = 10_000_000
 
 
 def write_card(folder: Path) -> None:
-    replace_text(folder / CARD_NAME, f"# {read_manifest(folder).source.name}\n")
+    """Write README.md from the manifest and the report. In an existing one, users' edits stay."""
+    sections = card_sections(folder, read_manifest(folder), read_report(folder), repo_id=None)
+    replace_text(folder / CARD_NAME, render_card(read_card(folder), sections))
+
+
+def read_card(folder: Path) -> str | None:
+    path = folder / CARD_NAME
+    return read_text(path, _MAX_CARD_CHARACTERS) if path.is_file() else None
+
+
+def render_card(existing: str | None, sections: Mapping[str, str]) -> str:
+    if existing is None:
+        return compose(sections)
+    card, edited = refresh(existing, sections)
+    # Users are expected to edit the metadata and the title, and no new figure makes those stale.
+    if stale := [name for name in edited if name not in (METADATA, "title")]:
+        log.warning(
+            "These parts of %s were edited or removed, so they are not updated: %s. "
+            "Delete the file to get a new card.",
+            CARD_NAME,
+            ", ".join(stale),
+        )
+    return card
+
+
+def record_quality(folder: Path, name: str, quality: Quality) -> None:
+    """Put a variant's eval figures into the report and the card."""
+    manifest = read_manifest(folder)
+    variant = manifest.variant(name)
+    if variant is None:
+        raise InputError(f"{folder} has no variant {name!r}.")
+    report = read_report(folder) or Report(source=manifest.source.name, variants=[])
+    entry = report.variant(name) or VariantReport(
+        name=name, tensor_bytes=variant.tensor_bytes, bits_per_weight=variant.bits_per_weight
+    )
+    write_report(folder, report.with_variant(entry.model_copy(update={"quality": quality})))
+    write_card(folder)

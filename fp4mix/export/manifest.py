@@ -71,7 +71,7 @@ class Variant(Record):
     target: Literal["vllm", "gguf"]
     recipe: dict[str, Any]
     # What shaped the bytes besides the recipe.
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default_factory=dict)
     calibration: CalibrationRecord | None = None
     # A hash of all the inputs: an export with the same one need not run again.
     fingerprint: str
@@ -97,7 +97,7 @@ class Manifest(Record):
     source: SourceRecord
     variants: list[Variant] = Field(min_length=1)
     # Copied from the source unchanged, and shared by the variants.
-    side_files: dict[FileName, FileRecord] = {}
+    side_files: dict[FileName, FileRecord] = Field(default_factory=dict)
 
     @property
     def files(self) -> dict[str, FileRecord]:
@@ -108,12 +108,19 @@ class Manifest(Record):
     def variant(self, name: str) -> Variant | None:
         return next((variant for variant in self.variants if variant.name == name), None)
 
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
+
 
 def record_file(path: Path) -> FileRecord:
     """Hash a file. The GIL is released meanwhile, so threads can hash several."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
         return FileRecord(size=file.tell(), sha256=digest.hexdigest())
+
+
+def record_bytes(data: bytes) -> FileRecord:
+    return FileRecord(size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 
 def tool_versions(packages: Iterable[str]) -> dict[str, str]:
@@ -138,7 +145,7 @@ def parse_manifest(data: bytes, where: object) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    replace_text(folder / MANIFEST_NAME, manifest.model_dump_json(indent=2) + "\n")
+    replace_text(folder / MANIFEST_NAME, manifest.to_json())
 
 
 def can_share(old: Manifest, source: SourceRecord, target: str) -> bool:

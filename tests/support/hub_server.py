@@ -89,6 +89,8 @@ class Hub:
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.server.hub = self
         self.url = f"http://127.0.0.1:{self.server.server_port}"
+        # The same server, which the client takes for another host.
+        self.storage_url = self.url.replace("127.0.0.1", "localhost")
 
     def publish(self, repo_id, files, **settings):
         """Commit a dict of files, or a folder's, in place of whatever the repository held."""
@@ -259,10 +261,12 @@ class Handler(BaseHTTPRequestHandler):
         data, headers = repo.commits[commit][name], {"X-Repo-Commit": commit}
         if is_large(name):
             linked = {"X-Linked-Etag": f'"{sha256(data)}"', "X-Linked-Size": len(data)}
-            return 302, b"", headers | linked | {"Location": f"{self.hub.url}/cdn/{sha256(data)}"}
+            return 302, b"", headers | linked | {"Location": f"{self.hub.storage_url}/cdn/{sha256(data)}"}
         return self.ranged(data, headers | {"ETag": f'"{git_id(data)}"'})
 
     def cdn(self, oid):
+        if self.token:
+            raise Refusal(400, "Storage takes no token")
         return self.ranged(self.hub.objects[oid], {})
 
     def ranged(self, data, headers):
@@ -359,7 +363,9 @@ def point_client_at(url, home, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
-    for name, value in (settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1"}).items():
+    for name, value in (
+        settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1,localhost"}
+    ).items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(

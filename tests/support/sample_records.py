@@ -1,14 +1,9 @@
 """Reports and manifests made by hand, for tests that need no real export."""
 
-import hashlib
 import random
 
 from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError, Quality, VariantReport
 from fp4mix.export.manifest import ComponentRecord, FileRecord, Manifest, SourceRecord, Variant
-
-
-def file_record(data):
-    return FileRecord(size=len(data), sha256=hashlib.sha256(data).hexdigest())
 
 
 def quality(kld=0.05, **changes):
