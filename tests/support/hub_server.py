@@ -86,11 +86,9 @@ class Hub:
         # Called with a commit's files before they are stored.
         self.on_commit = lambda files: None
         self.lock = threading.RLock()
-        self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.server.hub = self
-        self.url = f"http://127.0.0.1:{self.server.server_port}"
-        # The same server, which the client takes for another host.
-        self.storage_url = self.url.replace("127.0.0.1", "localhost")
+        # Large files are served from another origin, as on the Hub.
+        self.servers = [ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2)]
+        self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self.servers)
 
     def publish(self, repo_id, files, **settings):
         """Commit a dict of files, or a folder's, in place of whatever the repository held."""
@@ -364,7 +362,7 @@ def point_client_at(url, home, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
     for name, value in (
-        settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1,localhost"}
+        settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1"}
     ).items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -381,9 +379,12 @@ def point_client_at(url, home, monkeypatch):
 def running_hub(home, monkeypatch):
     hub = Hub()
     point_client_at(hub.url, home, monkeypatch)
-    threading.Thread(target=hub.server.serve_forever, args=(0.01,), daemon=True).start()
+    for server in hub.servers:
+        server.hub = hub
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield hub
     finally:
-        hub.server.shutdown()
-        hub.server.server_close()
+        for server in hub.servers:
+            server.shutdown()
+            server.server_close()
