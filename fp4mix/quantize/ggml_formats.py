@@ -49,6 +49,10 @@ class GgmlFormat(Format):
         """Whether stock llama.cpp refuses the type."""
         return "rocmfp" in self.name
 
+    def fault(self, parts: Mapping[str, np.ndarray]) -> str | None:
+        """What in these stored rows llama.cpp would refuse, or its builds would disagree on."""
+        return None if np.isfinite(absolute_max(parts["weight"])) else "a value is not finite"
+
 
 class Half(GgmlFormat):
     name, type_id, block_bytes = "f16", 1, 2
@@ -129,6 +133,17 @@ class BlockFormat(GgmlFormat):
         if self.has_global_scale:
             values *= parts["scale"].reshape(())
         return values
+
+    def fault(self, parts: Mapping[str, np.ndarray]) -> str | None:
+        codes, symbols = self.unpack(parts["weight"])
+        if self.has_global_scale and not 0 < parts["scale"].item() < np.inf:
+            return "its scale tensor is not a positive number"
+        if not self.scales.are_valid(symbols):
+            return "a block's scale is not a valid number"
+        off_grid = np.flatnonzero(self._level_of_code < self.scales.grid.low)
+        return next(
+            (f"it has code {code}, which is never written" for code in off_grid if code in codes), None
+        )
 
     def tensor_scale(self, amax: float) -> np.float32:
         """What the whole matrix is divided by before it is rounded."""

@@ -39,6 +39,10 @@ class Scales(ABC):
     def lines(self, symbols: np.ndarray) -> Lines:
         """What the symbols stand for."""
 
+    def are_valid(self, symbols: np.ndarray) -> bool:
+        with np.errstate(invalid="ignore"):
+            return all(np.isfinite(each).all() for each in self.lines(symbols))
+
     def _free_lines(self, columns: np.ndarray, importance: np.ndarray, search: bool) -> Lines:
         """The lines that would be best if they could be stored exactly, as [blocks, groups, rows]."""
         from fp4mix.quantize.ggml_kernels import fit_lines
@@ -74,6 +78,9 @@ class ByteScales(Scales):
 
     def lines(self, symbols: np.ndarray) -> Lines:
         return _lines(SCALE_OF_BYTE[symbols])
+
+    def are_valid(self, symbols: np.ndarray) -> bool:
+        return bool((symbols < 127).all())
 
 
 class HalfScales(Scales):

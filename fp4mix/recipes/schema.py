@@ -206,6 +206,15 @@ def _split_data(data: str) -> tuple[str, dict[str, str]]:
     return found[1], {name.strip().lower(): value.strip() for name, _, value in pairs}
 
 
+class GgufSettings(_Section):
+    """How the file calls itself."""
+
+    # The end of the file's name.
+    label: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    # `general.file_type`, which llama.cpp shows and does not act on.
+    file_type: int | None = Field(None, ge=0, lt=1024)
+
+
 class Recipe(_Section):
     version: int
     name: str = "custom"
@@ -217,6 +226,7 @@ class Recipe(_Section):
     calibration: CalibrationSettings = CalibrationSettings()
     reasoning_parser: Annotated[ReasoningParser, one_of("reasoning_parser", ReasoningParser)] = "auto"
     target_size: Size | None = None
+    gguf: GgufSettings | None = None
 
     @field_validator("version")
     @classmethod
@@ -243,6 +253,8 @@ class Recipe(_Section):
     def _check_target(self) -> Recipe:
         if self.target == "gguf" and self.kv_cache != KEEP:
             raise FieldError("a GGUF file holds no KV cache scales. Remove `kv_cache`.", "kv_cache")
+        if self.target != "gguf" and self.gguf:
+            raise FieldError("`gguf` names a GGUF file. Add `target: gguf`, or remove it.", "gguf")
         return self
 
     def published(self) -> dict[str, Any]:
