@@ -1,0 +1,46 @@
+"""Mixed-precision checkpoints for vLLM and llama.cpp. The names here are the whole public API."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fp4mix.errors import Fp4mixError, InputError
+
+if TYPE_CHECKING:
+    from fp4mix.export.batch import run_batch
+    from fp4mix.export.dry_run import plan_export
+    from fp4mix.export.evaluating import evaluate_checkpoint
+    from fp4mix.export.exporting import export_model
+    from fp4mix.export.upload import upload_checkpoint
+    from fp4mix.export.verifying import verify_checkpoint
+    from fp4mix.recipes.loading import list_recipes
+
+__all__ = [
+    "Fp4mixError",
+    "InputError",
+    "evaluate_checkpoint",
+    "export_model",
+    "list_recipes",
+    "plan_export",
+    "run_batch",
+    "upload_checkpoint",
+    "verify_checkpoint",
+]
+
+# Imported on first use, so that each command pays only for its own.
+_HOMES = {
+    "evaluate_checkpoint": "export.evaluating",
+    "export_model": "export.exporting",
+    "list_recipes": "recipes.loading",
+    "plan_export": "export.dry_run",
+    "run_batch": "export.batch",
+    "upload_checkpoint": "export.upload",
+    "verify_checkpoint": "export.verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fp4mix' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fp4mix.{_HOMES[name]}"), name)

@@ -91,7 +91,7 @@ def _check_coverage(tensors: Sequence[StoredTensor], data_start: int, file_size:
     for tensor in tensors:
         if tensor.offset != end:
             raise InputError(
-                f"The header of {where} is damaged: there is a gap or an overlap at {tensor.name}. {_FETCH_AGAIN}"
+                f"The header of {where} is damaged: it has a gap or overlap at {tensor.name}. {_FETCH_AGAIN}"
             )
         end += tensor.size
     if end != file_size:

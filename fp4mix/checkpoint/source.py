@@ -136,8 +136,9 @@ def _check_index(index: Mapping[str, str], tensors: Mapping[str, StoredTensor], 
         return
     name = min(name for name in found.keys() | index.keys() if found.get(name) != index.get(name))
     raise InputError(
-        f"{INDEX_NAME} in {label} disagrees with its shards: it puts {name} in {index.get(name, 'no shard')}, "
-        f"and it is in {found.get(name, 'none of them')}. Take the index and the shards from one version."
+        f"{INDEX_NAME} in {label} disagrees with its shards: it puts {name} in "
+        f"{index.get(name, 'no shard')}, and it is in {found.get(name, 'none of them')}. "
+        "Take the index and the shards from one version."
     )
 
 

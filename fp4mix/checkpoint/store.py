@@ -70,7 +70,7 @@ def _list_files(folder: Path) -> list[tuple[str, int]]:
         for name in files:
             path = Path(parent, name)
             if not path.exists():
-                raise InputError(f"{path} is a link to nothing. Download the model again, or remove the link.")
+                raise InputError(f"{path} is a link to nothing. Download the model again, or remove it.")
             if path.is_file():
                 found.append((path.relative_to(folder).as_posix(), path.stat().st_size))
     return found

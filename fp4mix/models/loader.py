@@ -13,7 +13,7 @@ from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.errors import InputError
 from fp4mix.models.attention import ATTENTION
 from fp4mix.models.model import Model
-from fp4mix.models.weights import RowReader, Weight
+from fp4mix.models.weights import RowReader, Weight, finite_magnitude
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -59,13 +59,18 @@ class Loader:
     def __init__(self, model: Model, device: torch.device, read: RowReader | None = None) -> None:
         self.model = model
         self.device = device
-        self.read: RowReader = read or model.read
+        self._read: RowReader = read or model.read
         self._held: dict[str, Tensor] = {}
 
     def weight(self, name: str) -> Weight:
         if name not in self.model.weights:
             raise InputError(f"{self.model.checkpoint.store.label} lacks {name}. {_REMEDY}")
         return self.model.weights[name]
+
+    def read(self, weight: Weight, start: int, stop: int) -> np.ndarray:
+        rows = self._read(weight, start, stop)
+        finite_magnitude(weight, rows)
+        return rows
 
     def rows(self, weight: Weight, start: int = 0, stop: int | None = None) -> Tensor:
         """A fresh copy of these rows, converted a run at a time."""
@@ -125,10 +130,6 @@ class Loader:
         if name not in self._held:
             self._held[name] = self.rows(weight).reshape(shape)
         return self._held[name]
-
-    @property
-    def loaded(self) -> set[str]:
-        return set(self._held)
 
     def release(self) -> None:
         self._held.clear()

@@ -81,7 +81,7 @@ def positions(hidden: Tensor) -> Tensor:
 
 
 def route(router: nn.Module) -> Step:
-    """Choose each token's experts from "input", which is also their input unless a later step changes that."""
+    """Choose each token's experts from "input", which is their input too unless a later step replaces it."""
 
     def run(state: State) -> None:
         inputs = state["input"]

@@ -10,6 +10,8 @@ from typing import Literal
 import numpy as np
 
 from fp4mix.checkpoint.tensors import as_matrix
+from fp4mix.errors import InputError
+from fp4mix.quantize.magnitude import absolute_max
 
 # The axis along which vLLM shares a matrix among GPUs.
 Split = Literal["rows", "columns"]
@@ -58,3 +60,11 @@ class Weight:
 
 # Gives the rows from `start` to `stop` of a weight: the source's, or an export's decoded.
 RowReader = Callable[[Weight, int, int], np.ndarray]
+
+
+def finite_magnitude(weight: Weight, rows: np.ndarray) -> float:
+    """The largest magnitude in these rows of the weight, which is refused if they hold NaN or Inf."""
+    amax = absolute_max(rows)
+    if not math.isfinite(amax):
+        raise InputError(f"{weight.name} holds NaN or Inf. The source is damaged: download or save it again.")
+    return amax

@@ -1,0 +1,3 @@
+from fp4mix.cli import main
+
+main()

@@ -1,0 +1,35 @@
+"""Where the forward pass runs, and how much of it at once."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import torch
+
+from fp4mix.calibration.arrays import Room
+from fp4mix.errors import InputError
+
+# On a CPU the system's file cache serves what spills, so a larger share would gain little.
+CPU_ACTIVATION_BYTES = 3 << 29
+_GPU_ACTIVATION_SHARE = 0.4
+
+
+def choose_device(name: str) -> torch.device:
+    """From auto, cpu or cuda. Under a launcher each process takes its own GPU."""
+    available = torch.cuda.is_available()
+    if name == "cuda" and not available:
+        raise InputError("torch finds no CUDA device. Pass --device cpu, or install a CUDA build of torch.")
+    if name == "cpu" or not available:
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+
+
+def make_room(device: torch.device, folder: Path) -> Room:
+    if device.type == "cuda":
+        return Room(device, int(torch.cuda.mem_get_info(device)[0] * _GPU_ACTIVATION_SHARE), folder)
+    return Room(device, CPU_ACTIVATION_BYTES, folder)
+
+
+def tokens_per_batch(device: torch.device) -> int:
+    return 16384 if device.type == "cuda" else 1024

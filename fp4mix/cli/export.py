@@ -1,0 +1,54 @@
+"""`fp4mix export`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fp4mix
+from fp4mix.cli import flags
+from fp4mix.cli.output import format_seconds, note, print_json, say, show_progress
+
+
+def export(
+    source: flags.Source,
+    output: Annotated[str, Argument(metavar="OUT", help="The folder to write.")],
+    recipe: flags.Recipe = None,
+    rounding: flags.Rounding = None,
+    target_size: flags.TargetSize = None,
+    calib: flags.Calib = None,
+    samples: flags.Samples = None,
+    seq_len: flags.SeqLen = None,
+    imatrix: flags.Imatrix = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    stream_download: flags.StreamDownload = False,
+    shard_size: flags.ShardSize = None,
+    base_model: Annotated[
+        str | None, Option(metavar="OWNER/NAME", help="The Hub id that the card names for a folder source.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an earlier export in OUT, finished or not.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Quantize SOURCE into the folder OUT. Run it again to go on after an interruption."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    from fp4mix.inputs import format_size
+
+    with show_progress() as progress:
+        result = fp4mix.export_model(**options, progress=progress)
+    for warning in result.warnings:
+        note(f"note: {warning}")
+    if as_json:
+        print_json(result)
+        return
+    data = f", {result.calibration_tokens:,} calibration tokens" if result.calibration_tokens else ""
+    say(f"Wrote and verified {result.output} in {format_seconds(result.seconds)}.")
+    say(
+        f"{format_size(result.source_bytes)} -> {format_size(result.output_bytes)}, "
+        f"{result.bits_per_weight:.2f} bits a weight ({result.recipe}, {result.rounding} rounding{data})."
+    )
+    say(f"Serve it with:\n{result.serve_command}")

@@ -1,0 +1,37 @@
+"""The arguments that several commands take. Their values are checked where Python's callers' are."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _text(metavar: str, description: str) -> Any:
+    return Option(metavar=metavar, help=description, show_default=False)
+
+
+Source = Annotated[str, Argument(metavar="SOURCE", help="A model's folder or a Hub id.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Revision = Annotated[str | None, _text("REF", "The branch, tag or commit of a Hub id.")]
+Recipe = Annotated[str | None, _text("NAME|FILE", "See `fp4mix recipes`. Default: the model family's.")]
+Rounding = Annotated[
+    str | None,
+    _text("max|search|weighted|gptq", "The first two need no data, and gptq is the most accurate."),
+]
+TargetSize = Annotated[str | None, _text("SIZE", "Choose formats that fit this size, like 140MB or 44GiB.")]
+Calib = Annotated[
+    str | None,
+    _text("FILE|DATASET", "Calibration data. Add :column=C,config=N,split=S if need be. Default: built in."),
+]
+Samples = Annotated[int | None, _text("N", "How many calibration samples.")]
+SeqLen = Annotated[int | None, _text("N", "Tokens a sample.")]
+Imatrix = Annotated[str | None, _text("FILE", "For GGUF: llama.cpp's importance matrix, in place of data.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the source's tokenizer or processor run its own code.")
+]
+StreamDownload = Annotated[
+    bool, Option("--stream-download", help="Hold only a few shards of a Hub source on disk at a time.")
+]
+ShardSize = Annotated[str | None, _text("SIZE", "The largest safetensors shard. Default: 5GB.")]

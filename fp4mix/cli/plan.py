@@ -1,0 +1,56 @@
+"""`fp4mix plan`"""
+
+from __future__ import annotations
+
+import fp4mix
+from fp4mix.cli import flags
+from fp4mix.cli.output import print_json, print_table, say
+
+
+def plan(
+    source: flags.Source,
+    recipe: flags.Recipe = None,
+    rounding: flags.Rounding = None,
+    target_size: flags.TargetSize = None,
+    calib: flags.Calib = None,
+    samples: flags.Samples = None,
+    seq_len: flags.SeqLen = None,
+    imatrix: flags.Imatrix = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    stream_download: flags.StreamDownload = False,
+    shard_size: flags.ShardSize = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what an export would write, from the headers alone."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    from fp4mix.inputs import format_size
+
+    result = fp4mix.plan_export(**options)
+    if as_json:
+        print_json(result)
+        return
+
+    def figures(parameters: int, before: int, after: int, bits: float | None) -> list[str]:
+        return [f"{parameters:,}", format_size(before), format_size(after), f"{bits:.2f}" if bits else ""]
+
+    rows = [
+        [
+            row.component,
+            row.format,
+            *figures(row.parameters, row.source_bytes, row.output_bytes, row.bits_per_weight),
+        ]
+        for row in result.components
+    ]
+    parameters = sum(row.parameters for row in result.components)
+    rows.append(
+        ["total", "", *figures(parameters, result.source_bytes, result.output_bytes, result.bits_per_weight)]
+    )
+    say(f"{result.source}: recipe {result.recipe}, {result.rounding} rounding\n")
+    print_table(["component", "format", "parameters", "before", "after", "bits/weight"], rows, text_columns=2)
+    say(f"\nTensor data: {result.output_bytes:,} bytes")
+    if result.tensor_parallel:
+        say(f"Tensor-parallel sizes that load: {', '.join(map(str, result.tensor_parallel))}")
+    for text in result.notes:
+        say(f"note: {text}")

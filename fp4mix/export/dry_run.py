@@ -1,0 +1,64 @@
+"""`plan_export`: what an export would write, from the headers alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp4mix.export.options import PlanOptions
+from fp4mix.export.planner import make_target, resolve_recipe
+from fp4mix.export.sources import open_source
+
+
+@dataclass(frozen=True)
+class ComponentPlan:
+    component: str
+    format: str
+    tensors: int
+    parameters: int
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float | None
+
+
+@dataclass(frozen=True)
+class PlanResult:
+    source: str
+    family: str
+    recipe: str
+    target: str
+    rounding: str
+    calibrated: bool
+    # Tensor data only.
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    components: list[ComponentPlan]
+    # The sizes at which vLLM will load it.
+    tensor_parallel: list[int]
+    notes: list[str]
+
+
+def plan_export(source: str | Path, **options: object) -> PlanResult:
+    """Plan the export of a folder or a Hub id. No weight is read or downloaded.
+
+    `options` are the flags of `fp4mix plan`.
+    """
+    checked = PlanOptions.of(source=source, **options)
+    model = open_source(checked.source, checked.revision)
+    target = make_target(model, resolve_recipe(model, checked), checked)
+    plan = target.plan
+    return PlanResult(
+        source=model.checkpoint.store.label,
+        family=model.family.name,
+        recipe=plan.recipe.name,
+        target=plan.recipe.target,
+        rounding=plan.rounding,
+        calibrated=plan.calibrated,
+        source_bytes=model.checkpoint.tensor_bytes,
+        output_bytes=plan.output_bytes,
+        bits_per_weight=plan.bits_per_weight,
+        components=[ComponentPlan(**vars(row), bits_per_weight=row.bits_per_weight) for row in plan.rows],
+        tensor_parallel=list(plan.tensor_parallel),
+        notes=target.notes,
+    )

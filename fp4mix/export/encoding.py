@@ -1,0 +1,122 @@
+"""Copy and round weights without data, on all cores, so that reading, encoding and writing overlap."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from fp4mix.calibration.results import Piece
+from fp4mix.checkpoint.tensors import row_runs
+from fp4mix.export.target import Target
+from fp4mix.models.weights import Weight, finite_magnitude
+from fp4mix.ranks import Ranks
+from fp4mix.recipes.plan import Entry
+
+T = TypeVar("T")
+Task = Callable[[], list[Piece]]
+
+# Small enough to stay in the cache between encoding and measuring the error.
+_RUN_ELEMENTS = 1 << 20
+# Fused partners up to this size are read once and held. Larger ones are read twice, a run at a time.
+_HELD_ELEMENTS = 1 << 23
+# More threads than this only wait for the disk.
+_MOST_THREADS = 16
+# Each rank sends the leader the results of this many tasks at a time.
+_TASKS_A_MESSAGE = 32
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_THREADS)
+
+
+def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        return list(pool.map(lambda task: task(), tasks))
+    finally:
+        # After a failure or Ctrl-C, only the running tasks are waited for.
+        pool.shutdown(cancel_futures=True)
+
+
+class Encoder:
+    def __init__(self, target: Target, ranks: Ranks, put: Callable[[Piece], None]) -> None:
+        self._target, self._ranks, self._put = target, ranks, put
+        self._model = target.plan.model
+
+    def write(self, entries: Sequence[Entry]) -> None:
+        groups: dict[str, list[Entry]] = defaultdict(list)
+        copies: list[Task] = []
+        for entry in entries:
+            if entry.format:
+                groups[entry.weight.fused or entry.weight.name].append(entry)
+            else:
+                copies += [partial(self._copy, entry.weight, *run) for run in _runs(entry.weight)]
+        tasks = [task for group in groups.values() for task in self._tasks(group)]
+        if self._ranks.count == 1:
+            self._run_and_put([*tasks, *copies])
+            return
+        self._ranks.from_leader(lambda: self._run_and_put(copies))
+        wave = _TASKS_A_MESSAGE * self._ranks.count
+        for start in range(0, len(tasks), wave):
+            mine = self._ranks.mine(tasks[start : start + wave])
+            for results in self._ranks.from_all(partial(run_in_threads, mine)):
+                for pieces in results:
+                    self._put_all(pieces)
+
+    def _put_all(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            self._put(piece)
+
+    def _run_and_put(self, tasks: Sequence[Task]) -> None:
+        def finish(task: Task) -> None:
+            self._put_all(task())
+
+        run_in_threads(partial(finish, task) for task in tasks)
+
+    def _tasks(self, group: list[Entry]) -> list[Task]:
+        if sum(entry.weight.parameters for entry in group) <= _HELD_ELEMENTS:
+            return [partial(self._encode_group, group)]
+        runs = [(entry, *run) for entry in group for run in _runs(entry.weight)]
+        amax = 0.0
+        if any(entry.format and entry.format.has_global_scale for entry in group):
+            mine = [partial(self._magnitude, *run) for run in self._ranks.mine(runs)]
+            amax = max(self._ranks.from_all(lambda: max(run_in_threads(mine), default=0.0)))
+        return [partial(self._encode_run, *run, amax) for run in runs]
+
+    def _copy(self, weight: Weight, start: int, stop: int) -> list[Piece]:
+        return [Piece(weight.name, start, stop - start, {"weight": self._model.read(weight, start, stop)})]
+
+    def _magnitude(self, entry: Entry, start: int, stop: int) -> float:
+        return finite_magnitude(entry.weight, self._model.read(entry.weight, start, stop))
+
+    def _encode_run(self, entry: Entry, start: int, stop: int, amax: float) -> list[Piece]:
+        rows = self._model.read(entry.weight, start, stop)
+        if not amax:
+            finite_magnitude(entry.weight, rows)
+        return [self._encode(entry, start, rows, amax)]
+
+    def _encode_group(self, group: list[Entry]) -> list[Piece]:
+        held = [(entry, self._model.read(entry.weight)) for entry in group]
+        amax = max(finite_magnitude(entry.weight, matrix) for entry, matrix in held)
+        return [
+            self._encode(entry, start, matrix[start:stop], amax)
+            for entry, matrix in held
+            for start, stop in _runs(entry.weight)
+        ]
+
+    def _encode(self, entry: Entry, first_row: int, rows: np.ndarray, amax: float) -> Piece:
+        assert entry.format
+        search = self._target.plan.rounding != "max"
+        parts = entry.format.encode(rows, amax, search=search, importance=self._target.importance(entry))
+        return Piece(entry.weight.name, first_row, len(rows), parts, entry.format.squared_error(rows, parts))
+
+
+def _runs(weight: Weight) -> list[tuple[int, int]]:
+    return row_runs(weight.rows, weight.columns, _RUN_ELEMENTS)

@@ -1,0 +1,136 @@
+"""A job: an export for which everything that can be refused has been checked."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fp4mix.errors import InputError
+from fp4mix.export.destination import check_destination, check_place, holds_variant, work_folder
+from fp4mix.export.manifest import SourceRecord
+from fp4mix.export.options import ExportOptions
+from fp4mix.export.planner import make_target, resolve_recipe
+from fp4mix.export.sources import open_source
+from fp4mix.export.target import Target
+from fp4mix.models.model import Model
+from fp4mix.ranks import Ranks
+from fp4mix.recipes.plan import Plan
+
+if TYPE_CHECKING:
+    from fp4mix.calibration.samples import Samples
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    options: ExportOptions
+    # Absolute, with links resolved.
+    output: Path
+    target: Target
+    # None: the export is data-free.
+    samples: Samples | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.target.plan
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.target.notes, *(self.samples.warnings if self.samples else ())]
+
+    @cached_property
+    def source(self) -> SourceRecord:
+        checkpoint = self.plan.model.checkpoint
+        return SourceRecord(
+            name=checkpoint.store.label,
+            repo_id=self.options.base_model or checkpoint.store.repo_id,
+            revision=checkpoint.store.revision,
+            tensor_bytes=checkpoint.tensor_bytes,
+        )
+
+    @cached_property
+    def inputs(self) -> Mapping[str, str]:
+        """A hash of each thing that shapes the output, under the name that messages use for it."""
+        checkpoint = self.plan.model.checkpoint
+        files = {*checkpoint.shards, *self.target.side_files().values()}
+        recipe = self.plan.recipe.published()
+        shaping = {key: recipe[key] for key in recipe.keys() - {"name", "description", "calibration"}}
+        return {
+            "source": _digest([checkpoint.config, {name: checkpoint.store.stamp(name) for name in files}]),
+            "recipe": _digest([shaping, self.target.settings]),
+            "calibration data": self.samples.digest if self.samples else "",
+            "version of fp4mix": metadata.version("fp4mix"),
+        }
+
+    @property
+    def fingerprint(self) -> str:
+        return _digest(self.inputs)
+
+    def is_finished(self) -> bool:
+        """Whether the output already holds this very export."""
+        return holds_variant(self.output, self.target.variant, self.fingerprint)
+
+    def check_destination(self) -> None:
+        target = self.plan.recipe.target
+        check_destination(self.output, self.source, target, self.target.variant, self.options.overwrite)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def prepare(
+    options: ExportOptions,
+    ranks: Ranks,
+    opened: dict[object, Model] | None = None,
+    may_be_finished: bool = False,
+) -> Job:
+    """Plan the export and load its samples. Nothing is written.
+
+    Jobs prepared with the same `opened` share their sources, and so can share a calibration pass.
+    With `may_be_finished`, an output that already holds this export is not refused.
+    """
+    output = options.output.expanduser().resolve()
+    opened = {} if opened is None else opened
+    key = (str(options.source), options.revision, options.stream_download)
+    if key not in opened:
+        downloads = work_folder(output) / f"downloads-{ranks.index}" if options.stream_download else None
+        opened[key] = open_source(options.source, options.revision, downloads)
+    model = opened[key]
+    ranks.from_leader(lambda: check_place(output, model.checkpoint.store))
+    target = make_target(model, resolve_recipe(model, options), options)
+    job = Job(options, output, target, None)
+    if not may_be_finished:
+        ranks.from_leader(job.check_destination)
+    if target.plan.calibrated or options.device == "cuda":
+        job = Job(options, output, target, _prepare_calibration(target.plan, options, ranks))
+    if may_be_finished and not ranks.from_leader(job.is_finished):
+        ranks.from_leader(job.check_destination)
+    return job
+
+
+def _prepare_calibration(plan: Plan, options: ExportOptions, ranks: Ranks) -> Samples | None:
+    from fp4mix.calibration.devices import choose_device
+
+    choose_device(options.device)
+    if not plan.calibrated:
+        return None
+    from fp4mix.calibration.passes import rehearse
+    from fp4mix.calibration.samples import load_samples
+
+    checkpoint = plan.model.checkpoint
+    rehearse(plan)
+    samples = load_samples(
+        plan.recipe.calibration, checkpoint.store, dict(checkpoint.config), options.trust_remote_code
+    )
+    if len(samples) < ranks.count:
+        raise InputError(
+            f"There are {ranks.count} processes and only {len(samples)} samples. "
+            "Pass more data and --samples, or start fewer processes."
+        )
+    return samples

@@ -1,0 +1,52 @@
+"""The options of an export, whether they come from flags, from a job list or from Python."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from fp4mix.errors import InputError
+from fp4mix.inputs import explain
+from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, RoundingName, Size, one_of
+
+Device = Literal["auto", "cpu", "cuda"]
+DeviceName = Annotated[Device, one_of("device", Device)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        """None stands for an option that was not given."""
+        try:
+            return cls(**{key: value for key, value in values.items() if value is not None})
+        except ValidationError as error:
+            raise InputError(" ".join(sentence for _, sentence in explain(error, cls))) from None
+
+
+class PlanOptions(Options):
+    """Those that are None come from the recipe."""
+
+    source: str | Path
+    revision: str | None = None
+    recipe: str | Path | None = None
+    rounding: RoundingName | None = None
+    target_size: Size | None = None
+    calib: str | Path | None = None
+    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
+    seq_len: int | None = Field(None, ge=2, le=MAX_SEQ_LEN)
+    imatrix: Path | None = None
+    device: DeviceName = "auto"
+    trust_remote_code: bool = False
+    stream_download: bool = False
+    shard_size: Size = 5_000_000_000
+
+
+class ExportOptions(PlanOptions):
+    output: Path
+    overwrite: bool = False
+    # The Hub id that the card names, when the source is a folder.
+    base_model: str | None = Field(None, pattern=r"^[\w.-]+/[\w.-]+$")

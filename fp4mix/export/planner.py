@@ -1,0 +1,50 @@
+"""From options to a target with its plan."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from fp4mix.errors import InputError
+from fp4mix.export.options import PlanOptions
+from fp4mix.export.target import Target
+from fp4mix.export.vllm_target import VllmTarget
+from fp4mix.models.model import Model
+from fp4mix.recipes.loading import load_recipe
+from fp4mix.recipes.planning import plan_vllm
+from fp4mix.recipes.schema import CalibrationSettings, Recipe
+
+
+def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
+    """The recipe with the flags laid over it."""
+    recipe = load_recipe(options.recipe or model.family.default_recipe, model)
+    flags = {"data": options.calib, "samples": options.samples, "seq_len": options.seq_len}
+    given = {key: value for key, value in flags.items() if value is not None}
+    asked = options.rounding or (recipe.rounding if options.recipe else None)
+    best = "search" if model.cannot_run else recipe.rounding or "gptq"
+    return recipe.model_copy(
+        update={
+            "rounding": asked or best,
+            "calibration": CalibrationSettings(**recipe.calibration.model_dump() | given),
+            "target_size": options.target_size or recipe.target_size,
+        }
+    )
+
+
+def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
+    if options.imatrix:
+        raise InputError("--imatrix is for GGUF recipes. Leave it out, or pass --calib.")
+    plan = plan_vllm(model, recipe)
+    notes = list(plan.notes)
+    if model.cannot_run and plan.calibrated:
+        raise InputError(
+            f"This export needs calibration, and {model.cannot_run}. Pass --rounding search with a recipe "
+            "that uses only nvfp4-w4a16 or fp8-dynamic and leaves the KV cache alone."
+        )
+    if model.cannot_run:
+        notes.append(
+            f"The weights are rounded without data ({plan.rounding}), since {model.cannot_run}. "
+            "This architecture has not been tried in vLLM."
+        )
+    if not plan.calibrated and (options.calib or options.samples or options.seq_len):
+        notes.append(f"No calibration data is used: `{plan.rounding}` rounding and these formats need none.")
+    return VllmTarget(replace(plan, notes=tuple(notes)), options.shard_size)

@@ -1,0 +1,70 @@
+"""What differs between the kinds of output. The pipeline is the same for all."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fp4mix.calibration.results import Inputs, Piece
+from fp4mix.checkpoint.writer import FileLayout, TensorWriter
+from fp4mix.recipes.plan import Entry, Plan
+
+
+class Target(ABC):
+    """One plan's files."""
+
+    plan: Plan
+    # Its name in the manifest. Variants with different names may share a folder.
+    variant: str
+    # The packages whose versions shape the bytes.
+    tools: tuple[str, ...] = ()
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know before it starts."""
+        return list(self.plan.notes)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What shapes the files besides the source, the recipe and the samples. It gets published."""
+        return {}
+
+    @abstractmethod
+    def layouts(self) -> list[FileLayout]:
+        """The weight files. They hold the plan's tensors and the `constants`."""
+
+    def constants(self) -> Mapping[str, np.ndarray]:
+        """Tensors that come from no weight."""
+        return {}
+
+    @abstractmethod
+    def side_files(self) -> Mapping[str, str]:
+        """The source's files that are copied, by their names in the output."""
+
+    def importance(self, entry: Entry) -> np.ndarray | None:
+        """Each column's mean squared input, where it is known without calibration."""
+        return None
+
+    def observe(self, entry: Entry, inputs: Inputs, kept: Path) -> None:  # noqa: B027
+        """Learn what calibration saw. Files put in the folder `kept` outlast an interruption."""
+
+    def store(self, writer: TensorWriter, entry: Entry, piece: Piece) -> None:
+        """Called from several threads."""
+        for part, array in piece.parts.items():
+            row = entry.first_row + piece.first_row if array.ndim else 0
+            writer.write(entry.outputs[part].name, array, row * (array.nbytes // piece.rows))
+
+    @abstractmethod
+    def finish(self, folder: Path, kept: Path) -> list[str]:
+        """Write the remaining files, and return their names."""
+
+    @abstractmethod
+    def verify(self, folder: Path) -> list[str]:
+        """What is wrong with the finished folder."""
+
+    @abstractmethod
+    def serve_command(self, folder: Path) -> str:
+        """The shell line that runs the published folder."""

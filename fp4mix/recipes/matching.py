@@ -1,0 +1,103 @@
+"""Apply a recipe's rules to a model's weights."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from fp4mix.errors import InputError
+from fp4mix.models.family import NOT_LINEAR
+from fp4mix.models.unknown import UNKNOWN_STACK
+from fp4mix.models.weights import Weight
+from fp4mix.recipes.schema import KEEP, Recipe, Rule
+
+
+@dataclass(frozen=True)
+class Matches:
+    # The format of each weight that is to be quantized, by name.
+    formats: dict[str, str]
+    # What the rules reached and could not have.
+    notes: tuple[str, ...]
+
+
+def match_rules(weights: Collection[Weight], recipe: Recipe, layer_count: int) -> Matches:
+    """The first rule that holds wins. A rule that has no effect is refused, unless it is optional."""
+    formats: dict[str, str] = {}
+    spared: list[Weight] = []
+    unclaimed = list(weights)
+    for number, rule in enumerate(recipe.rules, 1):
+        label = f"Rule {number} of the recipe {recipe.name}"
+        layers = {layer for layer in (None, *range(layer_count)) if rule.holds_for(layer, layer_count)}
+        claimed = [weight for weight in unclaimed if weight.layer in layers and _selects(rule, weight)]
+        if rule.format != KEEP:
+            _refuse_unknown_stacks(label, claimed)
+            formats |= {weight.name: rule.format for weight in claimed if not weight.protected}
+            spared += [weight for weight in claimed if weight.protected]
+        if not rule.optional:
+            _require_effect(label, rule, weights, claimed)
+        names = {weight.name for weight in claimed}
+        unclaimed = [weight for weight in unclaimed if weight.name not in names]
+    return Matches(formats, _describe_spared(spared))
+
+
+def _names(weight: Weight) -> tuple[str, ...]:
+    # vLLM and ModelOpt name the routed experts of a layer as one module.
+    return (weight.module, *weight.aliases, *(() if weight.expert is None else (weight.group,)))
+
+
+def _selects(rule: Rule, weight: Weight) -> bool:
+    if rule.component and weight.component not in rule.component:
+        return False
+    return any(rule.selects(name, weight.component) for name in _names(weight))
+
+
+def _refuse_unknown_stacks(label: str, claimed: list[Weight]) -> None:
+    for weight in claimed:
+        if weight.protected == UNKNOWN_STACK and len(weight.shape) >= 2 and "bias" not in weight.name:
+            raise InputError(
+                f"{label} reaches {weight.name}, and {UNKNOWN_STACK}. Add a model family for it "
+                "(docs/extending.md), or keep the experts with a first rule `component: experts`, "
+                "`format: bf16`."
+            )
+
+
+def _require_effect(label: str, rule: Rule, weights: Collection[Weight], claimed: list[Weight]) -> None:
+    remedy = "Correct it, or add `optional: true`."
+    for pattern in rule.match:
+        if not any(fnmatchcase(name, pattern) for weight in weights for name in _names(weight)):
+            raise InputError(f"{label}: {pattern!r} matches no module. {_hint(pattern, weights)} {remedy}")
+    if not claimed:
+        if any(_selects(rule, weight) for weight in weights):
+            reason = "`layers` or an earlier rule leaves it no module, and the first match wins"
+        else:
+            present = ", ".join(dict.fromkeys(weight.component for weight in weights))
+            reason = f"it selects no module. This model's components are {present}"
+        raise InputError(f"{label} has no effect: {reason}. {remedy}")
+    if rule.format != KEEP and all(weight.protected for weight in claimed):
+        raise InputError(
+            f"{label} reaches only what must stay as it is, such as {claimed[0].name}: "
+            f"{claimed[0].protected}. {remedy}"
+        )
+
+
+def _hint(pattern: str, weights: Collection[Weight]) -> str:
+    if pattern.endswith(".weight"):
+        return "Module names have no `.weight` at the end."
+    shapes = {re.sub(r"\.\d+(?=\.|$)", ".*", name) for weight in weights for name in _names(weight)}
+    return f"Patterns match whole names, like {get_close_matches(pattern, sorted(shapes), 1, 0)[0]!r}."
+
+
+def _describe_spared(spared: list[Weight]) -> tuple[str, ...]:
+    counts = Counter(weight.protected for weight in spared)
+    # Of norms, biases and convolutions, the largest makes the best example.
+    examples = {weight.protected: weight for weight in sorted(spared, key=lambda weight: weight.parameters)}
+    return tuple(
+        f"The rules reach {examples[reason].name}"
+        + (f" and {count - 1:,} more, which stay as they are" if count > 1 else ", which stays as it is")
+        + f": {reason}."
+        for reason, count in sorted(counts.items(), key=lambda item: item[0] == NOT_LINEAR)
+    )

@@ -1,0 +1,125 @@
+"""Plan a checkpoint for vLLM, refusing from the headers whatever it could not load."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+
+from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
+from fp4mix.errors import InputError
+from fp4mix.models.model import Model
+from fp4mix.models.weights import Weight
+from fp4mix.quantize.base import Format
+from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.recipes.matching import match_rules
+from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan
+from fp4mix.recipes.schema import KEEP, Recipe
+
+_TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
+# Marlin, which runs NVFP4 experts, pads their inner width and asserts this of the outer one.
+_EXPERT_WIDTH_MULTIPLE = 64
+
+
+def plan_vllm(model: Model, recipe: Recipe) -> Plan:
+    matches = match_rules(model.weights.values(), recipe, model.layer_count)
+    if not matches.formats:
+        raise InputError(
+            f"The recipe {recipe.name} quantizes nothing in {model.checkpoint.store.label}, and vLLM refuses "
+            "such a checkpoint. Add a rule with a format other than bf16."
+        )
+    _check_groups(model.weights.values(), matches.formats)
+    entries = {
+        name: plan_entry(
+            model, weight, VLLM_FORMATS[matches.formats[name]] if name in matches.formats else None
+        )
+        for name, weight in model.weights.items()
+    }
+    quantized = [entry for entry in entries.values() if entry.format]
+    for entry in quantized:
+        _check_fit(entry)
+    kv_scales = _kv_scales(model) if recipe.kv_cache == "fp8" else {}
+    static = any(INPUT_SCALE in entry.outputs for entry in quantized)
+    return Plan(
+        model,
+        recipe,
+        entries,
+        calibrated=static or bool(kv_scales) or recipe.rounding not in ("max", "search"),
+        kv_scales=kv_scales,
+        tensor_parallel=_tensor_parallel_sizes(model, entries.values()),
+        notes=matches.notes,
+    )
+
+
+def plan_entry(model: Model, weight: Weight, number_format: Format | None) -> Entry:
+    if number_format is None:
+        # Experts that are kept stay in their stacked tensor.
+        size = weight.parameters * DTYPES[weight.dtype].itemsize
+        return Entry(
+            weight, None, {"weight": model.checkpoint.tensors[weight.tensor]}, size, weight.first_row
+        )
+    parts = number_format.part_specs(weight.rows, weight.columns)
+    if number_format.input_range is not None:
+        parts = parts | {INPUT_SCALE: ("F32", ())}
+    outputs = {part: TensorSpec(f"{weight.module}.{part}", *spec) for part, spec in parts.items()}
+    return Entry(weight, number_format, outputs, sum(spec.size for spec in outputs.values()))
+
+
+def why_unfit(weight: Weight, number_format: Format) -> str | None:
+    """Why vLLM could not load this matrix in this format."""
+    if weight.columns % number_format.row_multiple:
+        return f"its rows have {weight.columns} inputs, not a multiple of {number_format.row_multiple}"
+    if weight.expert is None:
+        return None
+    if number_format.name == "fp8-dynamic":
+        return "vLLM has that format for linear layers only, not for routed experts"
+    outer = weight.columns if weight.split == "rows" else weight.rows
+    if number_format.name.startswith("nvfp4") and outer % _EXPERT_WIDTH_MULTIPLE:
+        return f"the experts take {outer} inputs, and vLLM needs a multiple of {_EXPERT_WIDTH_MULTIPLE}"
+    return None
+
+
+def _check_fit(entry: Entry) -> None:
+    if entry.format and (reason := why_unfit(entry.weight, entry.format)):
+        raise InputError(
+            f"{entry.weight.name} cannot be {entry.format.name}: {reason}. "
+            "Give it fp8 or bf16 in an earlier rule."
+        )
+
+
+def _check_groups(weights: Collection[Weight], formats: Mapping[str, str]) -> None:
+    firsts: dict[str, Weight] = {}
+    for weight in weights:
+        if weight.protected:
+            continue
+        first = firsts.setdefault(weight.group, weight)
+        if formats.get(first.name) != formats.get(weight.name):
+            raise InputError(
+                f"vLLM runs {weight.group} as one module, in one format, but the recipe gives "
+                f"{formats.get(first.name, KEEP)} to {first.module} and {formats.get(weight.name, KEEP)} to "
+                f"{weight.module}. Give the whole group one format."
+            )
+
+
+def _kv_scales(model: Model) -> dict[int, tuple[TensorSpec, TensorSpec]]:
+    scales = {}
+    for weight in model.weights.values():
+        if weight.layer is not None and weight.name.endswith(".o_proj.weight"):
+            attention = weight.module.removesuffix(".o_proj")
+            scales[weight.layer] = (
+                TensorSpec(f"{attention}.k_proj.k_scale", "F32", ()),
+                TensorSpec(f"{attention}.v_proj.v_scale", "F32", ()),
+            )
+    return scales
+
+
+def _tensor_parallel_sizes(model: Model, entries: Collection[Entry]) -> tuple[int, ...]:
+    # vLLM cuts the inputs of these matrices, and each piece must hold whole blocks.
+    blocks = {
+        entry.weight.columns // (entry.format.row_multiple if entry.format else 1)
+        for entry in entries
+        if entry.weight.split == "columns" and len(entry.weight.shape) == 2
+    }
+    return tuple(
+        gpus
+        for gpus in _TENSOR_PARALLEL_SIZES
+        if model.family.splits_over(model.text_config, gpus) and all(count % gpus == 0 for count in blocks)
+    )
