@@ -6,7 +6,6 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from fp4mix.errors import InputError
 from fp4mix.evaluation.report import Quality, Report, VariantReport, read_report, write_report
 from fp4mix.export.card_sections import METADATA, compose, refresh
 from fp4mix.export.card_text import card_sections
@@ -48,9 +47,7 @@ def render_card(existing: str | None, sections: Mapping[str, str]) -> str:
 def record_quality(folder: Path, name: str, quality: Quality) -> None:
     """Put a variant's eval figures into the report and the card."""
     manifest = read_manifest(folder)
-    variant = manifest.variant(name)
-    if variant is None:
-        raise InputError(f"{folder} has no variant {name!r}.")
+    [variant] = manifest.only(name).variants
     report = read_report(folder) or Report(source=manifest.source.name, variants=[])
     entry = report.variant(name) or VariantReport(
         name=name, tensor_bytes=variant.tensor_bytes, bits_per_weight=variant.bits_per_weight

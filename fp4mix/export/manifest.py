@@ -108,6 +108,13 @@ class Manifest(Record):
     def variant(self, name: str) -> Variant | None:
         return next((variant for variant in self.variants if variant.name == name), None)
 
+    def only(self, name: str) -> Manifest:
+        """The manifest of one variant alone."""
+        if (variant := self.variant(name)) is None:
+            names = ", ".join(variant.name for variant in self.variants)
+            raise InputError(f"The export has no variant {name!r}. Choose from: {names}.")
+        return self.model_copy(update={"variants": [variant]})
+
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
 
