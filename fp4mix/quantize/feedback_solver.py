@@ -79,6 +79,10 @@ def solve(
 
 
 def _kernels(device: torch.device) -> PanelKernels:
+    if device.type == "cuda":
+        from fp4mix.quantize import feedback_gpu
+
+        return feedback_gpu
     from fp4mix.quantize import feedback_cpu
 
     return feedback_cpu

@@ -125,7 +125,7 @@ def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def scale_and_add(_: Any, lanes: Any, power_of_two: Any, addend: Any) -> Any:
-    """`lanes * power_of_two + addend`. The product is exact, so it makes no difference if a CPU fuses them."""
+    """`lanes * power_of_two + addend`. The product is exact, so a CPU may fuse the two or not."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(values, signature.args, strict=True)
