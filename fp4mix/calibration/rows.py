@@ -95,6 +95,8 @@ def _read_row(record: Any, where: str, column: str | None, folder: Path | None) 
         if inline and images:
             raise ValueError("images are given both in the messages and beside them. Keep one way.")
         images = images or inline
+        if not images and any(map(_has_image_part, turns)):
+            raise ValueError("a message has an image part, but no image. Add `images` to the row.")
         asking = next((message for message in messages if message["role"] == "user"), messages[0])
         asking["content"] = _missing_marks(images, *(m["content"] for m in messages)) + asking["content"]
         tools = _as_list(given.get("tools", []), "tools")
@@ -216,6 +218,11 @@ def _part(part: Any, images: list[ImageSource], folder: Path | None) -> str:
     ):
         images.append(_image(source, folder))
     return IMAGE_MARK + "\n"
+
+
+def _has_image_part(turn: Mapping[str, Any]) -> bool:
+    parts = turn.get("content")
+    return isinstance(parts, list) and any(isinstance(p, Mapping) and p.get("type") == "image" for p in parts)
 
 
 def _tool_call(call: Any) -> dict[str, Any]:

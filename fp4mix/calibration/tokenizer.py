@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from fp4mix.checkpoint.source import read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
-from fp4mix.inputs import parse_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model")
 _COMPANIONS = (
@@ -53,10 +53,7 @@ def text_setting(config: Mapping[str, Any], key: str) -> Any:
 
 def read_settings(store: FileStore, name: str) -> dict[str, Any]:
     """An optional JSON side file."""
-    settings = parse_json(store.path(name).read_bytes(), name) if name in store.sizes else {}
-    if not isinstance(settings, dict):
-        raise InputError(f"{name} of {store.label} is not a JSON object. Download it again.")
-    return settings
+    return read_json(store, name) if name in store.sizes else {}
 
 
 def load_tokenizer(store: FileStore, config: Mapping[str, Any], trust_remote_code: bool = False) -> Tokenizer:

@@ -62,6 +62,11 @@ class Document:
 
 def read_yaml(path: Path) -> Document:
     text = read_text(path, MAX_YAML_CHARACTERS)
+    if found := re.search(r"^[ -]*(\w+:)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.end()) + 1
+        raise InputError(
+            f"{path}, line {line}: a no-break space, as copied from web pages. Type a plain one."
+        )
     try:
         root = _Builder(path, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
@@ -192,8 +197,8 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> InputEr
         cause = _QUOTE_THE_STAR
     elif re.match(r"[ -]*\t", line):
         cause = "this line is indented with a tab, which YAML does not allow. Use spaces."
-    elif "\xa0" in line:
-        cause = "this line has a no-break space, as text copied from a web page does. Type plain spaces."
+    elif "nesting depth" in (error.problem or ""):
+        cause = f"over the limit of {MAX_YAML_DEPTH} levels of nesting."
     elif "escape" in (error.problem or "") or "hexdecimal" in (error.problem or ""):
         cause = "a backslash in double quotes starts an escape. Use single quotes."
     else:

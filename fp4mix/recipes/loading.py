@@ -8,10 +8,15 @@ from pathlib import Path
 import yaml
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import read_yaml, suggest
+from fp4mix.inputs import Document, read_yaml, suggest
+from fp4mix.models.model import Model
+from fp4mix.recipes.modelopt import translate_modelopt_recipe
 from fp4mix.recipes.schema import BUILTIN_DATA, Recipe
 
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+# The folders of the recipes in ModelOpt's wheel, and the top-level keys of such a file.
+_MODELOPT_LIBRARY = ("general/", "models/", "model_type/")
+_MODELOPT_KEYS = {"quantize", "auto_quantize", "metadata", "$import"}
 
 
 def builtin_files() -> dict[str, Path]:
@@ -20,19 +25,32 @@ def builtin_files() -> dict[str, Path]:
 
 def list_recipes() -> list[Recipe]:
     """The built-in recipes, by name."""
-    return [_read_recipe(path) for path in builtin_files().values()]
+    return [load_recipe(name) for name in builtin_files()]
 
 
-def load_recipe(name_or_path: str | Path) -> Recipe:
-    """A built-in recipe or a YAML file. A built-in's name wins over a file called the same."""
+def load_recipe(name_or_path: str | Path, model: Model | None = None) -> Recipe:
+    """A built-in recipe, a YAML file, or one of ModelOpt's, which is translated for `model`.
+
+    A built-in's name wins over a file called the same.
+    """
     text = str(name_or_path)
     builtins = builtin_files()
-    if path := builtins.get(text.strip().lower().replace("_", "-")):
-        return _read_recipe(path)
-    path = Path(text).expanduser()
-    if os.path.exists(path) or path.suffix.lower() in (".yaml", ".yml") or "/" in text:
-        return _read_recipe(path)
-    raise InputError(f"{text!r} is neither a built-in recipe nor a file. {suggest(text, builtins)}")
+    path = builtins.get(text.strip().lower().replace("_", "-")) or Path(os.path.expanduser(text))
+    if os.path.isfile(path / "quantize.yml") or os.path.isfile(path / "quantize.yaml"):
+        return translate_modelopt_recipe(str(path), path.resolve().name, model)
+    if not os.path.exists(path):
+        if text.startswith(_MODELOPT_LIBRARY):
+            return translate_modelopt_recipe(text, path.name.removesuffix(".yaml"), model)
+        if "/" not in text and path.suffix.lower() not in (".yaml", ".yml"):
+            raise InputError(f"{text!r} is neither a built-in recipe nor a file. {suggest(text, builtins)}")
+    document = read_yaml(path)
+    if (
+        isinstance(document.data, dict)
+        and document.data.keys() & _MODELOPT_KEYS
+        and "rules" not in document.data
+    ):
+        return translate_modelopt_recipe(str(path), path.stem, model)
+    return _own_recipe(document)
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -43,9 +61,11 @@ def dump_recipe(recipe: Recipe) -> str:
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=110)
 
 
-def _read_recipe(path: Path) -> Recipe:
-    document = read_yaml(path)
-    recipe = document.validate(Recipe)
+def _own_recipe(document: Document) -> Recipe:
+    path, recipe = document.path, document.validate(Recipe)
+    for index, rule in enumerate(recipe.rules):
+        if rule.layers is None and (at := ("rules", index, "layers")) in document.lines:
+            raise InputError(f"{document.where(at)}: `layers` has no value. Name them, or remove the key.")
     calibration = recipe.calibration
     if calibration.data != BUILTIN_DATA and os.path.exists(path.parent / calibration.location):
         calibration = calibration.model_copy(update={"data": str(path.parent.absolute() / calibration.data)})

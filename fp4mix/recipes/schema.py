@@ -168,6 +168,14 @@ class CalibrationSettings(_Section):
             return BUILTIN_DATA
         return str(value) if isinstance(value, Path) else value
 
+    @field_validator("samples", "seq_len", mode="before")
+    @classmethod
+    def _refuse_separators(cls, value: Any) -> Any:
+        # pydantic would read a German thousand, 1.000, as one.
+        if isinstance(value, str) and re.fullmatch(r"\d+([.,' ]\d{3})+", value.strip()):
+            raise ValueError(f"{value!r} is ambiguous. Write a whole number without separators.")
+        return value
+
     @field_validator("data")
     @classmethod
     def _check_options(cls, data: str) -> str:

@@ -1,0 +1,151 @@
+import json
+import re
+
+import pytest
+import yaml
+
+from fp4mix.checkpoint.source import open_checkpoint, open_store
+from fp4mix.errors import InputError
+from fp4mix.models.describe import describe_model
+from fp4mix.recipes.loading import dump_recipe, load_recipe
+
+pytestmark = pytest.mark.slow
+
+LIGHTNING = "models/nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16/ptq/w4a16_nvfp4_4o6"
+NVFP4 = {"num_bits": "e2m1", "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": "e4m3"}}
+FP8 = {"num_bits": "e4m3"}
+
+
+def model_of(folder):
+    return describe_model(open_checkpoint(open_store(folder)))
+
+
+def formats(recipe, model):
+    found = {}
+    for weight in model.weights.values():
+        for rule in () if weight.protected else recipe.rules:
+            if rule.selects(weight.module, weight.component) and rule.holds_for(
+                weight.layer, model.layer_count
+            ):
+                found.setdefault(weight.module, rule.format)
+    return found
+
+
+def write(folder, *entries, algorithm="max"):
+    config = [{"quantizer_name": "*", "enable": False}]
+    for pattern, setting in entries:
+        config.append({"quantizer_name": pattern, "enable" if isinstance(setting, bool) else "cfg": setting})
+    body = {"metadata": {"recipe_type": "ptq"}, "quantize": {"algorithm": algorithm, "quant_cfg": config}}
+    (folder / "mine.yaml").write_text(yaml.safe_dump(body))
+    return folder / "mine.yaml"
+
+
+def modelopt_export(source, recipe, out):
+    import modelopt.torch.quantization as mtq
+    import torch
+    import transformers
+    from modelopt.recipe import load_recipe
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    ids = torch.randint(21, 384, (2, 64), generator=torch.Generator().manual_seed(0))
+    # Its search for scales needs a GPU, and chooses no format.
+    mtq.quantize(
+        model,
+        load_recipe(recipe).quantize.model_dump() | {"algorithm": "max"},
+        lambda model: model(ids, use_cache=False),
+    )
+    export_hf_checkpoint(model, export_dir=out)
+    return json.loads((out / "hf_quant_config.json").read_text())["quantization"]
+
+
+def test_the_lightning_recipe_gives_modelopts_own_formats(tiny, tmp_path):
+    from tests.support.decode import read_tensors
+
+    source = tiny("nemotron_h")
+    theirs = modelopt_export(source, LIGHTNING, tmp_path)
+    tensors = read_tensors(tmp_path)
+    stored = {
+        name.removesuffix(".weight"): "fp8" if array.dtype.name == "float8_e4m3fn" else "nvfp4-w4a16"
+        for name, array in tensors.items()
+        if name.endswith(".weight") and array.dtype.itemsize == 1
+    }
+    model = model_of(source)
+    recipe = load_recipe(LIGHTNING, model)
+    assert formats(recipe, model) == stored
+    assert {entry["quant_algo"] for entry in theirs["quantized_layers"].values()} == {"FP8", "W4A16_NVFP4"}
+    assert (recipe.kv_cache, recipe.rounding) == (theirs["kv_cache_quant_algo"].lower(), "search")
+
+
+def test_the_built_in_lightning_recipe_is_the_same_mix_under_the_wrapper(tiny, capsys):
+    model = model_of(tiny("bolt", mtp=True))
+    assert formats(load_recipe(LIGHTNING, model), model) == formats(load_recipe("nemotron-lightning"), model)
+    assert capsys.readouterr().out == ""
+
+
+def test_a_general_recipe_says_where_it_departs(tiny):
+    model = model_of(tiny("llama"))
+    recipe = load_recipe("general/ptq/nvfp4_mlp_only-kv_fp8_cast", model)
+    assert formats(recipe, model) == formats(load_recipe("mlp-nvfp4-w4a4"), model)
+    assert (recipe.kv_cache, recipe.rounding) == ("fp8", "max")
+    assert "KV scales are calibrated" in recipe.description
+
+
+def test_later_entries_win_and_the_translation_is_an_ordinary_recipe(tiny, tmp_path):
+    model = model_of(tiny("llama"))
+    path = write(
+        tmp_path,
+        ("*mlp*weight_quantizer", NVFP4),
+        ("*down_proj*", False),
+        ("*layers.1.*down_proj.weight_quantizer", True),
+        ("*layers.0.*input_quantizer", NVFP4),
+        ("*layers.0.*down_proj*", False),
+        ("*o_proj.weight_quantizer", FP8 | {"axis": 0}),
+        ("*self_attn*", False),
+        ("*o_proj.weight_quantizer", True),
+        ("*o_proj.input_quantizer", FP8 | {"type": "dynamic", "block_sizes": {-1: None}}),
+        algorithm="gptq",
+    )
+    (tmp_path / "ours.yaml").write_text(dump_recipe(load_recipe(path, model)))
+    recipe = load_recipe(tmp_path / "ours.yaml")
+    found = formats(recipe, model)
+    modules = ("mlp.up_proj", "mlp.down_proj", "self_attn.o_proj", "self_attn.q_proj")
+    assert [[found.get(f"model.layers.{layer}.{module}") for module in modules] for layer in (0, 1)] == [
+        ["nvfp4-w4a4", None, "fp8-dynamic", None],
+        ["nvfp4-w4a16", "nvfp4-w4a16", "fp8-dynamic", None],
+    ]
+    assert recipe.rounding == "gptq"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("int4_blockwise_weight_only", "num_bits: 4"),
+        ("mxfp4_mlp_weight_only", "'scale_bits': (8, 0)"),
+        ("nvfp4_act_headroom-kv_fp8_cast", "`nvfp4_act_headroom`"),
+        ("nvfp4_default-kv_nvfp4_cast", "k_bmm_quantizer"),
+        ("nvfp4_experts_only_input_scale1-kv_fp8_cast", "constant_amax: 2688"),
+        ("no_such_recipe", "ModelOpt cannot load"),
+    ],
+)
+def test_what_cannot_be_honoured_is_named(tiny, name, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_recipe(f"general/ptq/{name}", model_of(tiny("qwen3_moe")))
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        (("*o_proj.weight_quantizer", FP8), r"weights \(FP8\) .* inputs \(off\)"),
+        (("*o_proj.output_quantizer", FP8), "quantizes the output"),
+        (("*q_bmm_quantizer", FP8), "q_bmm_quantizer"),
+        (("*layers.0.*[kv]_bmm_quantizer", FP8), "one format for the whole KV cache"),
+        (("lm_head.weight_quantizer", NVFP4), "tied to the embeddings"),
+        (("*embed_tokens.weight_quantizer", NVFP4), "embed_tokens"),
+        (("*mlp*", False), "quantizes no module"),
+    ],
+)
+def test_an_entry_that_cannot_be_honoured_is_named(tiny, tmp_path, entry, message):
+    path = write(tmp_path, ("*mlp*weight_quantizer", NVFP4), entry)
+    with pytest.raises(InputError, match=message):
+        load_recipe(path, model_of(tiny("llama", tie_word_embeddings=True)))
