@@ -1,4 +1,4 @@
-"""The tests of the Triton kernels, in Triton's interpreter, which must be chosen before Triton is imported."""
+"""The tests of the Triton kernels in Triton's interpreter, which is chosen before Triton is imported."""
 
 import os
 import subprocess
