@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -39,6 +41,19 @@ class Ranks:
         """The leader does `work`, and every rank gets its result or its failure."""
         return work()
 
+    def is_common(self, failure: Exception) -> bool:
+        """Whether every rank met this failure in the same call, so that all can go on in step."""
+        return True
 
+    def announce(self, failure: Exception) -> None:
+        """Have the other ranks raise this failure from their next call."""
+
+
+@cache
 def join_ranks() -> Ranks:
-    return Ranks()
+    """The processes that a launcher started together, or else this one alone."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return Ranks()
+    from fp4mix.distributed import LaunchedRanks
+
+    return LaunchedRanks()

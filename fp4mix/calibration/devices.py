@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 
 from fp4mix.calibration.arrays import Room
+from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES
 from fp4mix.errors import InputError
 
-# On a CPU the system's file cache serves what spills, so a larger share would gain little.
-CPU_ACTIVATION_BYTES = 3 << 29
 _GPU_ACTIVATION_SHARE = 0.4
 
 
@@ -22,7 +21,9 @@ def choose_device(name: str) -> torch.device:
         raise InputError("torch finds no CUDA device. Pass --device cpu, or install a CUDA build of torch.")
     if name == "cpu" or not available:
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
 
 
 def make_room(device: torch.device, folder: Path) -> Room:

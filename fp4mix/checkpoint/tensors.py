@@ -51,7 +51,7 @@ class StoredTensor(TensorSpec):
 
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     """Rows and columns. A row runs along the last axis, so that stacked matrices follow one another."""
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
+    return (math.prod(shape[:-1]), shape[-1]) if shape else (1, 1)
 
 
 def row_runs(rows: int, columns: int, elements: int) -> list[tuple[int, int]]:

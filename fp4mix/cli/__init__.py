@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import typer
 from fp4mix.cli.export import export
 from fp4mix.cli.output import report_error, show_logs
 from fp4mix.cli.plan import plan
+from fp4mix.cli.recipes import recipes
 from fp4mix.errors import Fp4mixError, InputError
 
 _INTERRUPTED = 130
@@ -22,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(export)
 app.command()(plan)
+app.command()(recipes)
 
 
 def _print_version(asked: bool) -> None:
@@ -63,4 +66,6 @@ def run(arguments: Sequence[str]) -> int:
 def main() -> None:
     # Nothing here multiplies with numpy's BLAS, whose idle threads would spin against ours.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "1")
+    # Imports and plans make many lasting objects, which the default setting scans over and over.
+    gc.set_threshold(200_000)
     sys.exit(run(sys.argv[1:]))

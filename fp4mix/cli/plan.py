@@ -52,5 +52,8 @@ def plan(
     say(f"\nTensor data: {result.output_bytes:,} bytes")
     if result.tensor_parallel:
         say(f"Tensor-parallel sizes that load: {', '.join(map(str, result.tensor_parallel))}")
+    downloads = f", and {format_size(result.download_bytes)} for downloads" if result.download_bytes else ""
+    memory, disk = format_size(result.peak_memory_bytes), format_size(result.disk_bytes)
+    say(f"The export needs about {memory} of memory and {disk} of disk{downloads}.")
     for text in result.notes:
         say(f"note: {text}")

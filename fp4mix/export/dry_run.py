@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fp4mix.export.options import PlanOptions
 from fp4mix.export.planner import make_target, resolve_recipe
+from fp4mix.export.resources import estimate_needs
 from fp4mix.export.sources import open_source
 
 
@@ -36,6 +37,10 @@ class PlanResult:
     components: list[ComponentPlan]
     # The sizes at which vLLM will load it.
     tensor_parallel: list[int]
+    # Estimates for one process on a CPU. The disk is beside the output, and leaves out downloads.
+    peak_memory_bytes: int
+    disk_bytes: int
+    download_bytes: int
     notes: list[str]
 
 
@@ -48,6 +53,8 @@ def plan_export(source: str | Path, **options: object) -> PlanResult:
     model = open_source(checked.source, checked.revision)
     target = make_target(model, resolve_recipe(model, checked), checked)
     plan = target.plan
+    needs = estimate_needs(target, plan.recipe.calibration.samples * plan.recipe.calibration.seq_len)
+    downloads = model.checkpoint.store.download_room(model.checkpoint.shards)
     return PlanResult(
         source=model.checkpoint.store.label,
         family=model.family.name,
@@ -60,5 +67,8 @@ def plan_export(source: str | Path, **options: object) -> PlanResult:
         bits_per_weight=plan.bits_per_weight,
         components=[ComponentPlan(**vars(row), bits_per_weight=row.bits_per_weight) for row in plan.rows],
         tensor_parallel=list(plan.tensor_parallel),
+        peak_memory_bytes=needs.memory,
+        disk_bytes=needs.disk,
+        download_bytes=downloads[1] if downloads else 0,
         notes=target.notes,
     )

@@ -36,17 +36,18 @@ def run_jobs(
     for group in _grouped(jobs, _shared_pass):
         runs = [RunningJob(job, ranks) for job in group]
         with ExitStack() as cleanup:
-            _open(runs, ranks, cleanup)
-            for together in _grouped(_alive(runs), lambda run: run.first_stage):
-                try:
+            try:
+                _open(runs, ranks, cleanup)
+                for together in _grouped(_alive(runs), lambda run: run.first_stage):
                     _run_stages(together, ranks, progress)
-                except Exception as error:
-                    for run in together:
-                        run.fail(error)
-                for run in _alive(together):
-                    progress("verifying", 1.0)
-                    with run.guard():
-                        run.finish()
+                    for run in _alive(together):
+                        progress("verifying", 1.0)
+                        with run.guard():
+                            run.finish()
+            except Exception as error:
+                ranks.announce(error)
+                for run in runs:
+                    run.fail(error)
         for run in runs:
             outcome = run.result or run.failure
             assert outcome

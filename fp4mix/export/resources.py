@@ -1,21 +1,111 @@
-"""Whether an export fits this machine."""
+"""The memory and the disk that an export needs, and whether this machine has them."""
 
 from __future__ import annotations
 
+import os
 import shutil
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
+from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
+from fp4mix.export.encoding import thread_count
 from fp4mix.export.job import Job
+from fp4mix.export.target import Target
 from fp4mix.inputs import format_size
+from fp4mix.recipes.plan import Entry, Plan
+
+_MIB = 1 << 20
+_F32 = 4
+# Fitted to the peaks that benchmarks/bolt_blocks.py prints beside these estimates.
+_LIGHT_PROCESS, _TORCH_PROCESS = 250 * _MIB, 600 * _MIB
+_BYTES_A_THREAD, _BYTES_A_WEIGHT = 40 * _MIB, 6000
+# A batch's temporaries, in copies of the layer's widest output for a thousand tokens.
+_BATCH_COPIES = 8
+# The square matrices that are alive at once while a covariance is factored.
+_COVARIANCE_COPIES = 5
+_CONFIGS_AND_REPORT = 1000
+
+
+@dataclass(frozen=True)
+class Needs:
+    # Of one process on a CPU.
+    memory: int
+    # Beside the output, the output included. Downloads come on top.
+    disk: int
+
+
+def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
+    plan = target.plan
+    sizes = plan.model.checkpoint.store.sizes
+    disk = plan.output_bytes + sum(sizes[name] for name in target.side_files().values())
+    disk += _CONFIGS_AND_REPORT * len(plan.entries)
+    memory = _BYTES_A_WEIGHT * len(plan.entries) + _BYTES_A_THREAD * thread_count()
+    if not plan.calibrated:
+        return Needs(memory + _LIGHT_PROCESS, disk)
+    layers = [stage.entries for stage in plan.stages if stage.layer is not None]
+    streams = 2 if plan.rounding == "gptq" else 1
+    column = _F32 * streams * tokens
+    hidden = plan.model.weights[str(plan.model.embeddings)].columns
+    widest = max((entry.weight.columns for layer in layers for entry in _dense(layer)), default=hidden)
+    # The residual stream, a branch's input and its inner activations are held together.
+    activations = column * (2 * hidden + widest)
+    held = min(activations // processes, CPU_ACTIVATION_BYTES)
+    memory += _TORCH_PROCESS + held + max(_layer_memory(plan, layer) for layer in layers)
+    # The residual stream is saved after each layer, and the copy before it stays until that is safe.
+    return Needs(memory, disk + (activations if held < activations // processes else 0) + 2 * column * hidden)
+
+
+def _dense(entries: Sequence[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.weight.expert is None and len(entry.weight.shape) == 2]
+
+
+def _layer_memory(plan: Plan, entries: Sequence[Entry]) -> int:
+    dense = _dense(entries)
+    values = sum(entry.weight.parameters for entry in dense)
+    values += _BATCH_COPIES * 1024 * max((entry.weight.rows for entry in dense), default=0)
+    if plan.rounding == "gptq":
+        values += sum(entry.weight.parameters for entry in dense if entry.format)
+        values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)
+    return _F32 * values
+
+
+def memory_limit() -> int:
+    """The machine's memory, or its container's share."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def check_resources(job: Job, already_written: int, processes: int) -> None:
-    needed = sum(layout.size for layout in job.target.layouts()) - already_written
-    folder = nearest_existing(job.output.parent)
-    free = shutil.disk_usage(folder).free
-    if needed > free:
+    needs = estimate_needs(job.target, job.samples.tokens if job.samples else 0, processes)
+    # The ranks on this machine share its memory.
+    memory = needs.memory * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if memory > (limit := memory_limit()):
         raise InputError(
-            f"The export needs {format_size(needed)} more in {folder}, which has {format_size(free)} free. "
-            "Free some space, or choose another output."
+            f"The export needs about {format_size(memory)} of memory, and this machine allows "
+            f"{format_size(limit)}. Pass --rounding search, which needs far less, or start fewer processes."
         )
+    checkpoint = job.plan.model.checkpoint
+    wanted = [(job.output.parent, needs.disk - already_written)]
+    advice = "Free some space, or choose another output."
+    if downloads := checkpoint.store.download_room(checkpoint.shards):
+        wanted.append(downloads)
+        if downloads[1] and not job.options.stream_download:
+            advice = "Free some space, or pass --stream-download to hold only a few source shards at a time."
+    totals: Counter[int] = Counter()
+    for path, size in wanted:
+        folder = nearest_existing(path)
+        disk = folder.stat().st_dev
+        totals[disk] += size
+        if totals[disk] > (free := shutil.disk_usage(folder).free):
+            raise InputError(
+                f"The export needs {format_size(totals[disk])} on the disk of {folder}, which has "
+                f"{format_size(free)} free. {advice}"
+            )

@@ -47,10 +47,12 @@ class RunningJob:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """A failure inside ends this job and no other."""
+        """A failure inside ends this job and no other, unless it leaves the ranks out of step."""
         try:
             yield
         except Exception as error:
+            if not self._ranks.is_common(error):
+                raise
             self.fail(error)
 
     def fail(self, error: Exception) -> None:

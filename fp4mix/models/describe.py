@@ -141,8 +141,13 @@ def _inside_layer(weight: Weight, family: Family, start: str, layer: int) -> Wei
         return replace(weight, layer=layer, protected=_why_not_linear(weight) or _UNKNOWN_REASON)
     names = match.groupdict()
     fused = f"{start}{module.rpartition('.')[0]}.{role.fused_as}" if role.fused_as else start + module
-    return replace(
-        weight,
+    return Weight(
+        weight.name,
+        weight.dtype,
+        weight.shape,
+        weight.tensor,
+        weight.first_row,
+        aliases=weight.aliases,
         component=role.component,
         layer=layer,
         expert=int(names["expert"]) if "expert" in names else None,

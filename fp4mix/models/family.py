@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from fp4mix.models.weights import Split
+from fp4mix.models.weights import Split, Weight
 
 if TYPE_CHECKING:
     from fp4mix.models.blocks import Runner
@@ -31,7 +32,11 @@ class Role:
     protected: str | None = None
 
     def match(self, module: str) -> re.Match[str] | None:
-        return re.fullmatch(self.pattern, module)
+        return self._compiled.fullmatch(module)
+
+    @cached_property
+    def _compiled(self) -> re.Pattern[str]:
+        return re.compile(self.pattern)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,10 @@ class Family:
         heads = config.get("num_attention_heads") or gpus
         kv_heads = config.get("num_key_value_heads") or heads
         return heads % gpus == 0 and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
+
+    def never_runs(self, config: Config, weight: Weight) -> bool:
+        """Whether checkpoints keep this weight although the model does not use it."""
+        return False
 
     def runner(self, model: Model) -> Runner:
         """Imports torch and transformers."""

@@ -9,11 +9,17 @@ from fp4mix.models.family import Config, Family, Role, attention_roles, mlp_role
 if TYPE_CHECKING:
     from fp4mix.models.blocks import Runner
     from fp4mix.models.model import Model
+    from fp4mix.models.weights import Weight
 
 
 class _Gemma4(Family):
     def fits(self, config: Config) -> bool:
         return super().fits(config) and not config.get("enable_moe_block")
+
+    def never_runs(self, config: Config, weight: Weight) -> bool:
+        # The last layers take their keys and values from earlier ones.
+        first = config.get("num_hidden_layers", 0) - (config.get("num_kv_shared_layers") or 0)
+        return (weight.layer or 0) >= first and weight.module.endswith((".k_proj", ".v_proj"))
 
     def runner(self, model: Model) -> Runner:
         from fp4mix.models.runners.gemma4 import Gemma4Runner

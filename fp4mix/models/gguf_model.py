@@ -9,11 +9,12 @@ from dataclasses import replace
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.errors import InputError
-from fp4mix.models import unknown
+from fp4mix.models.family import Family
 from fp4mix.models.gguf_names import why_unquantized
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 
+_FAMILY = Family(name="gguf", model_types=(), roles=(), default_recipe="gguf-nvfp4")
 _EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
 _MAX_LAYERS = 4096
 _IN_LAYER = re.compile(r"blk\.(\d{1,6})\.")
@@ -46,7 +47,7 @@ def describe_gguf(checkpoint: GgufCheckpoint) -> Model:
     embeddings = _EMBEDDINGS if _EMBEDDINGS in weights else None
     head = _HEAD if _HEAD in weights else embeddings
     reason = "a GGUF source has no config that transformers could build its layers from"
-    return Model(checkpoint, unknown.FAMILY, checkpoint.config, "", count, weights, embeddings, head, reason)
+    return Model(checkpoint, _FAMILY, checkpoint.config, "", count, weights, embeddings, head, reason)
 
 
 def _describe(tensor: TensorSpec) -> Iterator[Weight]:

@@ -52,7 +52,7 @@ def _names(weight: Weight) -> tuple[str, ...]:
 def _selects(rule: Rule, weight: Weight) -> bool:
     if rule.component and weight.component not in rule.component:
         return False
-    return any(rule.selects(name, weight.component) for name in _names(weight))
+    return not rule.match or any(rule.selects(name, weight.component) for name in _names(weight))
 
 
 def _refuse_unknown_stacks(label: str, claimed: list[Weight]) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Format
+from fp4mix.quantize.base import Format, PartSpecs
 from fp4mix.quantize.formats import VLLM_FORMATS
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan
@@ -37,7 +38,7 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
     for entry in quantized:
         _check_fit(entry)
     kv_scales = _kv_scales(model) if recipe.kv_cache == "fp8" else {}
-    static = any(INPUT_SCALE in entry.outputs for entry in quantized)
+    static = any(entry.format and entry.format.input_range for entry in quantized)
     return Plan(
         model,
         recipe,
@@ -56,11 +57,32 @@ def plan_entry(model: Model, weight: Weight, number_format: Format | None) -> En
         return Entry(
             weight, None, {"weight": model.checkpoint.tensors[weight.tensor]}, size, weight.first_row
         )
-    parts = number_format.part_specs(weight.rows, weight.columns)
+    parts, size = _parts(number_format, weight.shape)
+    return Entry(weight, number_format, _PartTensors(weight.module, parts), size)
+
+
+@cache
+def _parts(number_format: Format, shape: tuple[int, ...]) -> tuple[PartSpecs, int]:
+    parts = number_format.part_specs(*shape)
     if number_format.input_range is not None:
         parts = parts | {INPUT_SCALE: ("F32", ())}
-    outputs = {part: TensorSpec(f"{weight.module}.{part}", *spec) for part, spec in parts.items()}
-    return Entry(weight, number_format, outputs, sum(spec.size for spec in outputs.values()))
+    return parts, sum(TensorSpec(part, *spec).size for part, spec in parts.items())
+
+
+class _PartTensors(Mapping[str, TensorSpec]):
+    """Named on demand: Bolt has 84,000 of them, and its plan's table needs none."""
+
+    def __init__(self, module: str, parts: PartSpecs) -> None:
+        self._module, self._parts = module, parts
+
+    def __getitem__(self, part: str) -> TensorSpec:
+        return TensorSpec(f"{self._module}.{part}", *self._parts[part])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts)
+
+    def __len__(self) -> int:
+        return len(self._parts)
 
 
 def why_unfit(weight: Weight, number_format: Format) -> str | None:
