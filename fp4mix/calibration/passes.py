@@ -13,6 +13,7 @@ from torch import Tensor
 from fp4mix.calibration.dense import calibrate_dense
 from fp4mix.calibration.devices import make_room
 from fp4mix.calibration.forward import Merge, embed, empty_stream, run_steps
+from fp4mix.calibration.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.routed import calibrate_routed
 from fp4mix.calibration.samples import Samples
 from fp4mix.calibration.stream import Stream, is_intact
@@ -38,7 +39,10 @@ def rehearse(plan: Plan) -> None:
             continue
         reached = {name for step in runner.layer(loader, stage.layer) for name in _matrices(step)}
         for entry in stage.entries:
-            if entry.format and entry.weight.name not in reached:
+            if not entry.format or entry.weight.name in reached:
+                continue
+            # A weight that the model never runs is rounded without data, unless it needs an input scale.
+            if entry.format.input_range or not model.family.never_runs(model.text_config, entry.weight):
                 raise InputError(
                     f"{entry.weight.name} is not used by the layer that the config describes, so calibration "
                     "would never run it. Take config and weights from one version, or keep it as bf16."
@@ -78,6 +82,7 @@ class CalibrationPass:
         self._runner = self._model.family.runner(self._model)
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
         self._samples = ranks.mine(sorted(samples, key=lambda sample: -len(sample.input_ids)))
+        self._has_images = any(sample.images for sample in self._samples)
         self._room = make_room(device, scratch)
 
     @property
@@ -91,7 +96,7 @@ class CalibrationPass:
         """The tensors outside the stage's own that it reads."""
         model = self._model
         if stage == 0:
-            return [str(model.embeddings)]
+            return [str(model.embeddings), *(vision_tensors(model.checkpoint) if self._has_images else ())]
         if stage <= model.layer_count:
             return [weight.tensor for weight in self._runner.lasting_weights()]
         return [f"{model.prefix}{model.family.final_norm}.weight"]
@@ -113,7 +118,10 @@ class CalibrationPass:
                 track.stream = self._reference.copy()
 
     def _image_merger(self) -> Merge | None:
-        return None
+        if not self._has_images:
+            return None
+        embedder = ImageEmbedder(self._model.checkpoint, self._room.device)
+        return lambda number, embeddings: embedder.merge(self._samples[number], embeddings)
 
     def _run_layer(self, index: int) -> None:
         loader = self._loader()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,12 +29,27 @@ class GgufStore(FolderStore):
     """One GGUF file, or the parts of a split one, without the rest of their folder."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = path.parent
+        self.folder, self.place = path.parent, path
         names = _parts(path.name)
         self.label = names[0]
-        if missing := next((name for name in names if not self.path(name).is_file()), None):
+        if missing := next((name for name in names if not os.path.isfile(self.path(name))), None):
             raise InputError(f"{self.path(missing)} is missing. Download or copy it.")
         self.sizes = {name: self.path(name).stat().st_size for name in names}
+
+
+def open_gguf_file(source: str | Path, revision: str | None) -> GgufStore | None:
+    """None unless the source is the path of a GGUF file, which need not exist."""
+    path = Path(source).expanduser()
+    if not path.name.endswith(SUFFIX) or os.path.isdir(path):
+        return None
+    if revision is not None:
+        raise InputError(f"{path} is a file, and only a Hub id has revisions. Leave --revision out.")
+    return GgufStore(path)
+
+
+def holds_only_gguf(store: FileStore) -> bool:
+    suffixes = {os.path.splitext(name)[1] for name in store.sizes}
+    return SUFFIX in suffixes and ".safetensors" not in suffixes
 
 
 def model_name(label: str) -> str:

@@ -46,6 +46,8 @@ class FileStore(ABC):
 class FolderStore(FileStore):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # What belongs to the checkpoint, and is never written to.
+        self.place = folder
         self.label = folder.resolve().name
         self.sizes = dict(sorted(_list_files(folder)))
 

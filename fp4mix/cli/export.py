@@ -21,6 +21,7 @@ def export(
     samples: flags.Samples = None,
     seq_len: flags.SeqLen = None,
     imatrix: flags.Imatrix = None,
+    save_imatrix: flags.SaveImatrix = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     trust_remote_code: flags.TrustRemoteCode = False,

@@ -11,7 +11,7 @@ def _text(metavar: str, description: str) -> Any:
     return Option(metavar=metavar, help=description, show_default=False)
 
 
-Source = Annotated[str, Argument(metavar="SOURCE", help="A model's folder or a Hub id.")]
+Source = Annotated[str, Argument(metavar="SOURCE", help="A model's folder, a Hub id or a BF16 GGUF file.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Revision = Annotated[str | None, _text("REF", "The branch, tag or commit of a Hub id.")]
 Recipe = Annotated[str | None, _text("NAME|FILE", "See `fp4mix recipes`. Default: the model family's.")]
@@ -27,6 +27,9 @@ Calib = Annotated[
 Samples = Annotated[int | None, _text("N", "How many calibration samples.")]
 SeqLen = Annotated[int | None, _text("N", "Tokens a sample.")]
 Imatrix = Annotated[str | None, _text("FILE", "For GGUF: llama.cpp's importance matrix, in place of data.")]
+SaveImatrix = Annotated[
+    str | None, _text("gguf|dat", "For GGUF: also write calibration's importance matrix, in this form.")
+]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Let the source's tokenizer or processor run its own code.")

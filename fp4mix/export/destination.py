@@ -31,7 +31,7 @@ def nearest_existing(path: Path) -> Path:
 
 def check_place(output: Path, source: FileStore) -> None:
     if isinstance(source, FolderStore):
-        folder = source.folder.resolve()
+        folder = source.place.resolve()
         if output.is_relative_to(folder) or folder.is_relative_to(output):
             raise InputError(
                 f"The output {output} and the source {folder} overlap, and the source is never written to. "

@@ -57,7 +57,7 @@ class Job:
     def inputs(self) -> Mapping[str, str]:
         """A hash of each thing that shapes the output, under the name that messages use for it."""
         checkpoint = self.plan.model.checkpoint
-        files = {*checkpoint.shards, *self.target.side_files().values()}
+        files = {*checkpoint.shards, *self.target.source_files()}
         recipe = self.plan.recipe.published()
         shaping = {key: recipe[key] for key in recipe.keys() - {"name", "description", "calibration"}}
         return {
@@ -104,6 +104,8 @@ def prepare(
     model = opened[key]
     ranks.from_leader(lambda: check_place(output, model.checkpoint.store))
     target = make_target(model, resolve_recipe(model, options), options)
+    # Building the headers finds what the plan does not look at, such as a GGUF file's tokenizer.
+    target.layouts()
     job = Job(options, output, target, None)
     if not may_be_finished:
         ranks.from_leader(job.check_destination)

@@ -12,6 +12,7 @@ from fp4mix.inputs import explain
 from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, RoundingName, Size, one_of
 
 Device = Literal["auto", "cpu", "cuda"]
+ImatrixForm = Literal["gguf", "dat"]
 DeviceName = Annotated[Device, one_of("device", Device)]
 
 
@@ -39,6 +40,7 @@ class PlanOptions(Options):
     samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
     seq_len: int | None = Field(None, ge=2, le=MAX_SEQ_LEN)
     imatrix: Path | None = None
+    save_imatrix: Annotated[ImatrixForm, one_of("save_imatrix", ImatrixForm)] | None = None
     device: DeviceName = "auto"
     trust_remote_code: bool = False
     stream_download: bool = False

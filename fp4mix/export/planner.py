@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.errors import InputError
+from fp4mix.export.gguf.planner import make_gguf_target
 from fp4mix.export.options import PlanOptions
 from fp4mix.export.target import Target
 from fp4mix.export.vllm_target import VllmTarget
@@ -31,8 +33,18 @@ def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
 
 
 def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
-    if options.imatrix:
-        raise InputError("--imatrix is for GGUF recipes. Leave it out, or pass --calib.")
+    if recipe.target == "gguf":
+        return make_gguf_target(model, recipe, options)
+    if isinstance(model.checkpoint, GgufCheckpoint):
+        raise InputError(
+            f"The recipe {recipe.name} is for vLLM, and a GGUF source gives GGUF files only. Pass a GGUF "
+            "recipe, such as gguf-nvfp4, or the model's Hugging Face folder."
+        )
+    if options.imatrix or options.save_imatrix:
+        flag = "--imatrix" if options.imatrix else "--save-imatrix"
+        raise InputError(
+            f"{flag} is for GGUF recipes. Leave it out, or pass such a recipe: `fp4mix recipes`."
+        )
     plan = plan_vllm(model, recipe)
     notes = list(plan.notes)
     if model.cannot_run and plan.calibrated:

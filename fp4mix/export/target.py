@@ -44,6 +44,10 @@ class Target(ABC):
     def side_files(self) -> Mapping[str, str]:
         """The source's files that are copied, by their names in the output."""
 
+    def source_files(self) -> list[str]:
+        """The source's files that shape the output, besides its config and its weights."""
+        return list(self.side_files().values())
+
     def importance(self, entry: Entry) -> np.ndarray | None:
         """Each column's mean squared input, where it is known without calibration."""
         return None

@@ -74,6 +74,8 @@ def _scalable(tensors: Mapping[str, Weight], architecture: str) -> Collection[st
 
 
 def _entry(weight: Weight, slot: Slot, number_format: GgmlFormat | None) -> Entry:
+    # llama.cpp joins no matrices, so each has a scale of its own.
+    weight = replace(weight, fused=weight.module)
     if number_format is None:
         outputs = {"weight": TensorSpec(slot.tensor, slot.dtype, slot.shape)}
         return Entry(weight, None, outputs, weight.parameters * DTYPES[slot.dtype].itemsize, weight.first_row)

@@ -13,6 +13,7 @@ from fp4mix.export.gguf.tokenizer import add_tokenizer
 from fp4mix.models.gguf_names import gguf_architecture, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.recipes.plan import Plan
+from fp4mix.recipes.schema import Recipe
 
 # They describe the source's file, not the model.
 _STALE = re.compile(r"split\..*|quantize\..*|general\.(alignment|file_type|quantization_version)")
@@ -37,12 +38,17 @@ _FILE_TYPES = {
 }
 
 
+def file_label(recipe: Recipe) -> str:
+    return recipe.gguf.label if recipe.gguf else _plain(recipe.name)
+
+
 def file_name(plan: Plan) -> str:
-    label = plan.recipe.gguf.label if plan.recipe.gguf else plan.recipe.name
-    return (
-        re.sub(r"[^\w.-]+", "_", f"{model_name(plan.model.checkpoint.store.label)}-{label}").lstrip(".")
-        + SUFFIX
-    )
+    return f"{_plain(model_name(plan.model.checkpoint.store.label))}-{file_label(plan.recipe)}{SUFFIX}"
+
+
+def _plain(name: str) -> str:
+    """Fit for a file's name, and not taken for a flag or a hidden file."""
+    return re.sub(r"[^\w.-]+|^[.-]", "_", name)[:100]
 
 
 def model_metadata(model: Model) -> tuple[dict[str, Field], Constants]:

@@ -47,6 +47,10 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 }
 
 
+def tokenizer_files(store: FileStore) -> list[str]:
+    return list(filter(_SETTINGS.fullmatch, store.sizes))
+
+
 def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
     """Add to a GGUFWriter one token for each row of the embeddings, the special ids and the chat template."""
     if _TOKENIZER not in store.sizes:
@@ -86,7 +90,7 @@ def _add_vocabulary(writer: Any, store: FileStore, tokenizer: Mapping[str, Any],
     writer.add_token_types(kinds)
 
     with tempfile.TemporaryDirectory() as folder:
-        for name in filter(_SETTINGS.fullmatch, store.sizes):
+        for name in tokenizer_files(store):
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).symlink_to(store.path(name).absolute())
         Path(folder, CONFIG_NAME).symlink_to(store.path(CONFIG_NAME).absolute())

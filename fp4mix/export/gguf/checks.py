@@ -1,0 +1,117 @@
+"""What can be wrong with a GGUF file, by itself and against its source."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS
+from fp4mix.checkpoint.store import FolderStore
+from fp4mix.checkpoint.tensors import as_matrix, row_runs
+from fp4mix.errors import InputError
+from fp4mix.export.encoding import run_in_threads
+from fp4mix.export.manifest import Variant
+from fp4mix.models.gguf_names import gguf_row_reader, gguf_slots
+from fp4mix.models.model import Model
+from fp4mix.models.weights import RowReader, Weight
+from fp4mix.quantize.ggml_formats import GgmlFormat
+from fp4mix.quantize.magnitude import absolute_max
+
+_RUN_ELEMENTS = 1 << 20
+# Three bits miss by about 0.3 of a matrix's norm. Zeros, shuffled rows or a doubled scale miss by 1 or more.
+_LARGEST_ERROR = 0.6
+# Weights below a format's smallest step miss by more, but then plain rounding does too.
+_LARGEST_ERROR_OVER_PLAIN = 1.5
+
+
+def check_gguf(folder: Path, variant: Variant, source: Model | None) -> list[str]:
+    """The faults of the variant's model file. With a source, every weight is compared with it."""
+    store, name = FolderStore(folder), next(iter(variant.files))
+    if name not in store.sizes:
+        return [f"{name} is missing."]
+    try:
+        file = GgufFile(store, name)
+    except InputError as error:
+        return [str(error)]
+    faults = [*_metadata_faults(file), *_size_faults(file, variant)]
+    faults += filter(
+        None, run_in_threads(partial(_tensor_fault, file, tensor) for tensor in file.header.tensors)
+    )
+    if source and not faults:
+        try:
+            read = gguf_row_reader(source, file)
+        except InputError as error:
+            return [str(error)]
+        tasks = [
+            partial(_difference, source, source.weights[weight], read, file.format_of(slot.tensor))
+            for weight, slot in gguf_slots(source).items()
+        ]
+        faults += filter(None, run_in_threads(tasks))
+    return [f"{name}: {fault}." for fault in faults]
+
+
+def _metadata_faults(file: GgufFile) -> Iterator[str]:
+    header = file.header
+    if header.text("general.architecture") is None:
+        yield "it names no architecture"
+    tokens, embeddings = header.metadata.get("tokenizer.ggml.tokens"), header.tensors.get("token_embd.weight")
+    if tokens and tokens.item_kind is not None and embeddings and len(tokens.value) != embeddings.shape[0]:
+        yield f"it has {len(tokens.value):,} tokens and {embeddings.shape[0]:,} embeddings"
+
+
+def _size_faults(file: GgufFile, variant: Variant) -> Iterator[str]:
+    """Quantized weights of each format, against the plan's table in the manifest."""
+    found: Counter[str] = Counter()
+    for name, tensor in file.header.tensors.items():
+        if number_format := file.format_of(name):
+            found[number_format.name] += math.prod(tensor.shape)
+    planned: Counter[str] = Counter()
+    for row in variant.components:
+        if row.format.upper() not in PLAIN_TYPE_IDS:
+            planned[row.format] += row.parameters
+    for name in sorted(found.keys() | planned.keys()):
+        if found[name] != planned[name]:
+            yield f"it has {found[name]:,} weights in {name}, and the manifest says {planned[name]:,}"
+
+
+def _tensor_fault(file: GgufFile, tensor: str) -> str | None:
+    if number_format := file.format_of(tensor):
+        for run in row_runs(*as_matrix(file.header.tensors[tensor].shape), _RUN_ELEMENTS):
+            if fault := number_format.fault(file.read_parts(tensor, *run)):
+                return f"in {tensor}, {fault}"
+    return None
+
+
+def _difference(
+    source: Model, weight: Weight, read: RowReader, number_format: GgmlFormat | None
+) -> str | None:
+    runs = row_runs(weight.rows, weight.columns, _RUN_ELEMENTS)
+    error = energy = 0.0
+    for run in runs:
+        original, stored = source.read(weight, *run), read(weight, *run)
+        if number_format:
+            original = original.astype(np.float32)
+            error, energy = error + _energy(stored - original), energy + _energy(original)
+        elif stored.tobytes() != original.astype(stored.dtype).tobytes():
+            return f"{weight.name} differs from the source's, which was to be copied"
+    if not number_format or error <= _LARGEST_ERROR**2 * energy:
+        return None
+    plain = 0.0
+    for run in runs:
+        original = source.read(weight, *run)
+        plain += number_format.squared_error(
+            original, number_format.encode(original, absolute_max(original))
+        )[0]
+    if error <= _LARGEST_ERROR_OVER_PLAIN**2 * plain:
+        return None
+    return f"{weight.name} is further from the source's than {number_format.name} explains"
+
+
+def _energy(values: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->", values, values, dtype=np.float64))
