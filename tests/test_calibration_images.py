@@ -8,12 +8,14 @@ import torch
 import transformers
 from PIL import Image
 
+import fp4mix
 from fp4mix.calibration.images import ImageEmbedder
 from fp4mix.calibration.samples import load_samples
 from fp4mix.checkpoint.source import open_checkpoint, open_store
 from fp4mix.errors import InputError
 from fp4mix.recipes.schema import CalibrationSettings
 from tests.support import bolt_headers, tiny_models
+from tests.support.decode import read_tensors
 
 IMAGE, OPEN, CLOSE = 18, 19, 20
 ASK = {"role": "user", "content": "What is this?"}
@@ -85,6 +87,25 @@ def test_merged_embeddings_are_those_of_transformers_whole_model(tiny, load, mtp
         plain = model.get_input_embeddings()(ids)
     torch.testing.assert_close(embedder.merge(sample, plain), seen["inputs_embeds"][0], rtol=1e-4, atol=1e-5)
     assert (seen["inputs_embeds"][0] != plain).any(dim=1).tolist() == (ids == IMAGE).tolist()
+
+
+def test_an_exports_input_scale_comes_from_the_images(tiny, load, tmp_path):
+    source = tiny("bolt", **bolt_headers.block_settings("M*", "", top_k=2))
+    (sample,) = load({"text": "<image>", "image": "two.png"}, source=source)
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("version: 1\nrules: [{match: '*.mixer.out_proj', format: fp8}]\nrounding: max")
+    fp4mix.export_model(source, tmp_path / "out", recipe=recipe, calib=tmp_path / "rows.jsonl", seq_len=128)
+    scale = read_tensors(tmp_path / "out")["language_model.backbone.layers.0.mixer.out_proj.input_scale"]
+
+    model, largest, ids = whole_model(source), [], torch.from_numpy(sample.input_ids)[None]
+    projection = model.language_model.model.layers[0].mixer.out_proj
+    projection.register_forward_pre_hook(lambda _, inputs: largest.append(inputs[0].abs().max().item() / 448))
+    (image,) = sample.images
+    pixels = ImageEmbedder(open_checkpoint(open_store(source))).layout.patches(image)
+    model(input_ids=ids, pixel_values=pixels, image_grid_hw=torch.tensor([image.grid]), use_cache=False)
+    model(input_ids=ids, use_cache=False)
+    assert float(scale) == pytest.approx(largest[0], rel=1e-3)
+    assert float(scale) != pytest.approx(largest[1], rel=1e-2)
 
 
 def test_every_way_to_give_an_image_gives_the_same_sample(load, tmp_path):

@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp4mix.cli import run
 from fp4mix.errors import InputError
 from fp4mix.recipes.layers import parse_layers
 from fp4mix.recipes.loading import builtin_files, dump_recipe, list_recipes, load_recipe
@@ -137,6 +139,17 @@ def test_built_in_recipes_survive_a_round_trip(load):
     for recipe in list_recipes():
         assert load(dump_recipe(recipe)).model_copy(update={"name": recipe.name}) == recipe
         assert Recipe.model_validate(recipe.published()) == recipe
+
+
+def test_the_command_lists_prints_and_refuses(load, capsys):
+    assert run(["recipes"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == list(builtin_files())
+    assert run(["recipes", "nemotron-bolt"]) == 0
+    assert load(capsys.readouterr().out).rules == load_recipe("nemotron-bolt").rules
+    assert run(["recipes", "mlp-nvfp4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rules"][0]["format"] == "nvfp4-w4a16"
+    assert run(["recipes", "absent.yaml"]) == 2
+    assert "absent.yaml does not exist" in capsys.readouterr().err
 
 
 def test_calibration_data_is_found_beside_the_recipe_and_published_by_base_name(load, tmp_path):

@@ -4,10 +4,13 @@ import re
 import pytest
 import yaml
 
+import fp4mix
 from fp4mix.checkpoint.source import open_checkpoint, open_store
 from fp4mix.errors import InputError
 from fp4mix.models.describe import describe_model
 from fp4mix.recipes.loading import dump_recipe, load_recipe
+from fp4mix.recipes.matching import match_rules
+from tests.support.decode import read_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -21,14 +24,8 @@ def model_of(folder):
 
 
 def formats(recipe, model):
-    found = {}
-    for weight in model.weights.values():
-        for rule in () if weight.protected else recipe.rules:
-            if rule.selects(weight.module, weight.component) and rule.holds_for(
-                weight.layer, model.layer_count
-            ):
-                found.setdefault(weight.module, rule.format)
-    return found
+    found = match_rules(model.weights.values(), recipe, model.layer_count).formats
+    return {name.removesuffix(".weight"): number_format for name, number_format in found.items()}
 
 
 def write(folder, *entries, algorithm="max"):
@@ -56,25 +53,29 @@ def modelopt_export(source, recipe, out):
         lambda model: model(ids, use_cache=False),
     )
     export_hf_checkpoint(model, export_dir=out)
-    return json.loads((out / "hf_quant_config.json").read_text())["quantization"]
 
 
 def test_the_lightning_recipe_gives_modelopts_own_formats(tiny, tmp_path):
-    from tests.support.decode import read_tensors
+    source, theirs, ours = tiny("nemotron_h"), tmp_path / "theirs", tmp_path / "ours"
+    modelopt_export(source, LIGHTNING, theirs)
+    fp4mix.export_model(source, ours, recipe=LIGHTNING, samples=2, seq_len=64)
 
-    source = tiny("nemotron_h")
-    theirs = modelopt_export(source, LIGHTNING, tmp_path)
-    tensors = read_tensors(tmp_path)
-    stored = {
-        name.removesuffix(".weight"): "fp8" if array.dtype.name == "float8_e4m3fn" else "nvfp4-w4a16"
-        for name, array in tensors.items()
-        if name.endswith(".weight") and array.dtype.itemsize == 1
-    }
-    model = model_of(source)
-    recipe = load_recipe(LIGHTNING, model)
-    assert formats(recipe, model) == stored
-    assert {entry["quant_algo"] for entry in theirs["quantized_layers"].values()} == {"FP8", "W4A16_NVFP4"}
-    assert (recipe.kv_cache, recipe.rounding) == (theirs["kv_cache_quant_algo"].lower(), "search")
+    def summary(folder):
+        config = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
+        stored = {
+            name: (array.dtype.name, array.shape)
+            for name, array in read_tensors(folder).items()
+            if array.dtype.itemsize == 1
+        }
+        # The routed experts of a layer may be listed one by one or together.
+        algorithms = {
+            re.sub(r"\.experts\..*", ".experts", name).replace("model.", "backbone."): entry["quant_algo"]
+            for name, entry in config["quantized_layers"].items()
+        }
+        return stored, algorithms, config["kv_cache_quant_algo"]
+
+    assert summary(ours) == summary(theirs)
+    assert set(summary(ours)[1].values()) == {"FP8", "W4A16_NVFP4"}
 
 
 def test_the_built_in_lightning_recipe_is_the_same_mix_under_the_wrapper(tiny, capsys):

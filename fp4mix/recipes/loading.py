@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Document, read_yaml, suggest
+from fp4mix.inputs import Document, read_text, read_yaml, suggest
 from fp4mix.models.model import Model
 from fp4mix.recipes.modelopt import translate_modelopt_recipe
 from fp4mix.recipes.schema import BUILTIN_DATA, Recipe
@@ -34,15 +34,16 @@ def load_recipe(name_or_path: str | Path, model: Model | None = None) -> Recipe:
     A built-in's name wins over a file called the same.
     """
     text = str(name_or_path)
-    builtins = builtin_files()
-    path = builtins.get(text.strip().lower().replace("_", "-")) or Path(os.path.expanduser(text))
+    path = _builtin_file(text) or Path(os.path.expanduser(text))
     if os.path.isfile(path / "quantize.yml") or os.path.isfile(path / "quantize.yaml"):
         return translate_modelopt_recipe(str(path), path.resolve().name, model)
     if not os.path.exists(path):
         if text.startswith(_MODELOPT_LIBRARY):
             return translate_modelopt_recipe(text, path.name.removesuffix(".yaml"), model)
         if "/" not in text and path.suffix.lower() not in (".yaml", ".yml"):
-            raise InputError(f"{text!r} is neither a built-in recipe nor a file. {suggest(text, builtins)}")
+            raise InputError(
+                f"{text!r} is neither a built-in recipe nor a file. {suggest(text, builtin_files())}"
+            )
     document = read_yaml(path)
     if (
         isinstance(document.data, dict)
@@ -59,6 +60,16 @@ def dump_recipe(recipe: Recipe) -> str:
     # The file that holds the text names it.
     del data["name"]
     return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=110)
+
+
+def recipe_text(name_or_path: str) -> str:
+    """A built-in's own YAML, comments included, or any other recipe as it was understood."""
+    path = _builtin_file(name_or_path)
+    return read_text(path) if path else dump_recipe(load_recipe(name_or_path))
+
+
+def _builtin_file(name: str) -> Path | None:
+    return builtin_files().get(name.strip().lower().replace("_", "-"))
 
 
 def _own_recipe(document: Document) -> Recipe:
