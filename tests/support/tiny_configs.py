@@ -131,7 +131,7 @@ def nemotron_h(overrides, mtp):
     return config | {"num_hidden_layers": len(config["hybrid_override_pattern"])}
 
 
-def bolt(overrides, mtp):
+def bolt(overrides, mtp, servable_tower):
     config = bolt_headers.bolt_config()
     text = config["llm_config"]
     text |= NEMOTRON | {"moe_latent_size": 64, "num_experts": 16, "num_local_experts": 16}
@@ -145,4 +145,8 @@ def bolt(overrides, mtp):
     vision |= patches | {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 64, "max_img_size": 128}
     vision["args"] |= patches | {"cpe_max_size": 128}
-    return config | {"vit_hidden_size": 32, "projector_hidden_size": 64, "force_image_size": 64}
+    if servable_tower:
+        vision |= {"hidden_size": 384, "num_hidden_layers": 12, "num_attention_heads": 6}
+        vision["args"]["model"] = "vit_small_patch16_224"
+    sizes = {"vit_hidden_size": vision["hidden_size"], "projector_hidden_size": 64, "force_image_size": 64}
+    return config | sizes

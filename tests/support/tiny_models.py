@@ -19,16 +19,16 @@ BOLT_CODE = Path(__file__).parent / "bolt_code"
 STORAGE = {"BF16": ml_dtypes.bfloat16, "F32": np.float32, "I64": np.int64}
 
 
-def build(kind, folder, *, seed=0, shards=None, stacked=False, mtp=False, edit=None, **overrides):
+def build(kind, folder, *, seed=0, shards=None, edit=None, **overrides):
     """Write a checkpoint of one of KINDS and return its folder.
 
-    `overrides` are keys of the text model's config, such as `tie_word_embeddings=True`. `stacked` stores Qwen
-    experts as 3-D tensors, `mtp` adds Nemotron's draft layers, and `edit(tensors)` may change, add or remove
-    arrays (F32 here, BF16 on disk unless the layout says otherwise) before they are written.
+    `overrides` are keys of the text model's config, such as `tie_word_embeddings=True`, or options of
+    `describe`. `edit(tensors)` may change, add or remove arrays (F32 here, BF16 on disk unless the layout
+    says otherwise) before they are written.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config, layout = describe(kind, overrides, stacked, mtp)
+    config, layout = describe(kind, **overrides)
     tensors = {name: random_tensor(name, shape, seed) for name, (_, shape) in layout.items()}
     if edit:
         edit(tensors)
@@ -49,9 +49,14 @@ def build(kind, folder, *, seed=0, shards=None, stacked=False, mtp=False, edit=N
     return folder
 
 
-def describe(kind, overrides, stacked, mtp):
+def describe(kind, *, stacked=False, mtp=False, servable_tower=False, **overrides):
+    """The config and the tensors' layout.
+
+    `stacked` stores Qwen's experts as 3-D tensors, `mtp` adds Nemotron's draft layers, and `servable_tower`
+    gives Bolt the smallest vision tower that vLLM can build (43 MB).
+    """
     if kind == "bolt":
-        config = tiny_configs.bolt(overrides, mtp)
+        config = tiny_configs.bolt(overrides, mtp, servable_tower)
         return config, layouts.bolt(config)
     if kind == "nemotron_h":
         config = tiny_configs.nemotron_h(overrides, mtp)
