@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from fp4mix.cli.eval import evaluate
 from fp4mix.cli.export import export
 from fp4mix.cli.output import report_error, show_logs
 from fp4mix.cli.plan import plan
@@ -24,6 +26,7 @@ app = typer.Typer(
 )
 app.command()(export)
 app.command()(plan)
+app.command("eval")(evaluate)
 app.command()(recipes)
 
 
@@ -68,4 +71,7 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "1")
     # Imports and plans make many lasting objects, which the default setting scans over and over.
     gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal's encoding lacks must not fail a finished export.
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

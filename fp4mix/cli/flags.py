@@ -38,3 +38,4 @@ StreamDownload = Annotated[
     bool, Option("--stream-download", help="Hold only a few shards of a Hub source on disk at a time.")
 ]
 ShardSize = Annotated[str | None, _text("SIZE", "The largest safetensors shard. Default: 5GB.")]
+Variant = Annotated[str | None, _text("NAME", "One preset of a GGUF folder. Default: all.")]

@@ -27,6 +27,14 @@ _COUNTS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_v
 
 
 def describe_model(checkpoint: Checkpoint) -> Model:
+    model = assign_roles(checkpoint)
+    if model.family is not unknown.FAMILY:
+        _check_complete(model)
+    return model
+
+
+def assign_roles(checkpoint: Checkpoint) -> Model:
+    """The model as it stands, whatever it lacks."""
     config = _text_config(checkpoint)
     family = next((family for family in FAMILIES if family.fits(config)), unknown.FAMILY)
     prefix = _decoder_prefix(checkpoint)
@@ -52,7 +60,6 @@ def describe_model(checkpoint: Checkpoint) -> Model:
     )
     if family is unknown.FAMILY:
         return replace(model, cannot_run=unknown.explain(config, FAMILIES))
-    _check_complete(model)
     return model
 
 

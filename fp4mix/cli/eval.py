@@ -1,0 +1,65 @@
+"""`fp4mix eval`"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import fp4mix
+from fp4mix.cli import flags
+from fp4mix.cli.output import print_json, print_table, say, show_progress
+
+
+def evaluate(
+    output: Annotated[
+        str, Argument(metavar="OUT", help="An export, a checkpoint made by ModelOpt, or a GGUF file.")
+    ],
+    source: Annotated[
+        str,
+        Option("--source", metavar="SOURCE", help="The model that it was made from: a folder or a Hub id."),
+    ],
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="The text to score. Default: WikiText-2's test split.")
+    ] = None,
+    chunks: Annotated[int, Option(metavar="N", help="How many chunks of the text.")] = 40,
+    chunk_tokens: Annotated[int, Option(metavar="N", help="Tokens a chunk.")] = 512,
+    weights_only: Annotated[
+        bool, Option("--weights-only", help="Leave activations and the KV cache unrounded.")
+    ] = False,
+    variant: flags.Variant = None,
+    cache: Annotated[
+        str | None, Option(metavar="FOLDER", help="Keep the source's pass here, for later runs to skip.")
+    ] = None,
+    record: Annotated[bool, Option(help="Put the figures into the export's report and card.")] = True,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    stream_download: flags.StreamDownload = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure how far the predictions of OUT are from those of its source."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    with show_progress() as progress:
+        result = fp4mix.evaluate_checkpoint(**options, progress=progress)
+    if as_json:
+        alone = result.quality.model_dump() if len(result.variants) == 1 else {}
+        print_json(alone | {"variants": result.variants, "recorded": result.recorded})
+        return
+    rows = [
+        [
+            name,
+            f"{quality.kld:.5f} +/- {quality.kld_stderr:.5f}",
+            f"{quality.kld_p99:.4f}",
+            f"{quality.same_top:.2%}",
+            f"{quality.perplexity:.4f}",
+            f"{quality.source_perplexity:.4f}",
+        ]
+        for name, quality in result.variants.items()
+    ]
+    print_table(["variant", "KLD", "99th percentile", "same top", "perplexity", "source's"], rows)
+    test = next(iter(result.variants.values()))
+    rounded = "weights only" if test.weights_only else "activations and KV cache as vLLM rounds them"
+    say(f"\n{test.chunks} chunks of {test.chunk_tokens} tokens of {test.text}; {rounded}.")
+    if result.recorded:
+        say("The figures are now in the report and the model card.")

@@ -1,0 +1,112 @@
+"""A stored quantized model, as `eval` runs it in place of its source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
+from fp4mix.checkpoint.source import open_checkpoint
+from fp4mix.checkpoint.store import FileStore
+from fp4mix.errors import InputError
+from fp4mix.models.gguf_names import gguf_row_reader
+from fp4mix.models.model import Model
+from fp4mix.models.quantized import QuantizedModel, describe_quantized
+from fp4mix.models.weights import RowReader, Weight
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SEE_VERIFY = "`fp4mix verify` lists all that is wrong with it."
+
+
+@dataclass(frozen=True)
+class Candidate:
+    # Names it in messages.
+    label: str
+    # Takes the source's weights, and gives their rows as stored here, decoded and in the source's order.
+    read: RowReader
+    # What the serving kernel does to a matrix's inputs, by the source's name for the matrix.
+    round_inputs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    # The key and value scales of each layer whose cache is FP8.
+    cache_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+
+
+def gguf_candidate(source: Model, store: FileStore, name: str) -> Candidate:
+    """Weights only: how llama.cpp rounds activations depends on its backend."""
+    return Candidate(name, gguf_row_reader(source, GgufFile(store, name)))
+
+
+def modelopt_candidate(source: Model, store: FileStore, weights_only: bool = False) -> Candidate:
+    """A checkpoint for vLLM, made by fp4mix or by ModelOpt."""
+    checkpoint = open_checkpoint(store)
+    quantized = describe_quantized(checkpoint, config_in_force(*read_quant_configs(checkpoint), store.label))
+    if fault := next((fault for module in quantized.modules for fault in quantized.faults(module)), None):
+        raise InputError(f"{store.label} cannot be scored. {fault} {SEE_VERIFY}")
+    ours = quantized.counterparts(source)
+    for name, weight in source.weights.items():
+        is_run = weight.layer is not None or weight.component in ("norms", "per_layer")
+        if (is_run or name in (source.embeddings, source.head)) and (
+            name not in ours or ours[name].shape != weight.shape
+        ):
+            raise InputError(
+                f"{store.label} has no {name} of shape {list(weight.shape)}, so it is incomplete or was not "
+                f"made from {source.checkpoint.store.label}. Pass its own source. {SEE_VERIFY}"
+            )
+
+    def read(weight: Weight, start: int, stop: int) -> np.ndarray:
+        return quantized.model.read(ours[weight.name], start, stop)
+
+    if weights_only:
+        return Candidate(store.label, read)
+    roundings = _input_roundings(quantized)
+    by_source = {name: roundings[weight.name] for name, weight in ours.items() if weight.name in roundings}
+    return Candidate(store.label, read, by_source, _cache_scales(quantized))
+
+
+def _input_roundings(quantized: QuantizedModel) -> dict[str, Callable[[Tensor], Tensor]]:
+    roundings: dict[str, Callable[[Tensor], Tensor]] = {}
+    for module in quantized.modules:
+        if not module.format:
+            continue
+        # vLLM takes the largest input scale of fused partners, and of a layer's experts on each side.
+        for split in {weight.split for weight in module.weights}:
+            weights = [weight for weight in module.weights if weight.split == split]
+            scale = None
+            if module.format.input_range is not None:
+                scale = max(_scale(quantized, f"{weight.module}.input_scale") for weight in weights)
+            rounding = partial(module.format.round_inputs, input_scale=scale)
+            roundings |= dict.fromkeys((weight.name for weight in weights), rounding)
+    return roundings
+
+
+def _cache_scales(quantized: QuantizedModel) -> dict[int, tuple[float, float]]:
+    config, stored = quantized.config, quantized.checkpoint.stored
+    if config.kv_cache is None:
+        return {}
+    if config.kv_cache != "FP8":
+        raise InputError(
+            f"{stored.store.label} has a KV cache in {config.kv_cache}, and fp4mix simulates only FP8. "
+            "Pass --weights-only."
+        )
+
+    def scale(name: str) -> float:
+        # As in vLLM, whose default is 1.
+        return _scale(quantized, name) if config.loads_kv_scales and name in stored.tensors else 1.0
+
+    return {layer: (scale(key), scale(value)) for layer, (key, value) in quantized.cache_scales.items()}
+
+
+def _scale(quantized: QuantizedModel, name: str) -> float:
+    value = quantized.scalar(name) if quantized.checkpoint.stored.tensors[name].size else math.nan
+    if not 0 < value < math.inf:
+        raise InputError(
+            f"{quantized.checkpoint.store.label} cannot be scored: {name} is {value}. {SEE_VERIFY}"
+        )
+    return value

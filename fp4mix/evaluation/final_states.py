@@ -1,0 +1,140 @@
+"""Run a model up to its head, a layer at a time, and keep the positions that are scored."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from fp4mix.calibration.arrays import Room
+from fp4mix.calibration.forward import embed, empty_stream, run_block
+from fp4mix.calibration.stream import Stream, is_intact
+from fp4mix.errors import InputError
+from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
+from fp4mix.models.attention import tap_cache
+from fp4mix.models.blocks import Block, Runner, Step
+from fp4mix.models.loader import Loader
+from fp4mix.models.model import Model
+from fp4mix.models.weights import Weight
+from fp4mix.quantize.activations import round_to_fp8
+from fp4mix.quantize.magnitude import absolute_max
+
+FINAL = "final"
+
+# Is told the number of each layer before it runs.
+OnLayer = Callable[[int], None]
+
+
+def scored_positions(chunk_tokens: int) -> slice:
+    """As in llama-perplexity: the second half, but for the last position, which has no next token."""
+    return slice(chunk_tokens // 2, chunk_tokens - 1)
+
+
+def candidate_loader(model: Model, candidate: Candidate, room: Room) -> Loader:
+    def read(weight: Weight, start: int, stop: int) -> np.ndarray:
+        rows = candidate.read(weight, start, stop)
+        if not math.isfinite(absolute_max(rows)):
+            raise InputError(f"{weight.name} of {candidate.label} holds NaN or Inf. {SEE_VERIFY}")
+        return rows
+
+    return Loader(model, room.device, read)
+
+
+def candidate_states(
+    model: Model, runner: Runner, candidate: Candidate, chunks: np.ndarray, room: Room, on_layer: OnLayer
+) -> Stream:
+    """The head's inputs at the scored positions, under the key FINAL."""
+    return _run(runner, candidate_loader(model, candidate, room), candidate, chunks, room, on_layer)
+
+
+def source_states(
+    model: Model, runner: Runner, chunks: np.ndarray, room: Room, on_layer: OnLayer, cache: Path | None
+) -> Stream:
+    """The same for the source. The folder `cache` keeps them for later calls."""
+    kept = cache and cache / _cache_key(model, chunks)
+    if kept and is_intact(kept):
+        states = _empty_states(chunks, room)
+        states.load(kept)
+        return states
+    source = Candidate(model.checkpoint.store.label, model.read)
+    states = _run(runner, Loader(model, room.device), source, chunks, room, on_layer)
+    if kept:
+        with tempfile.TemporaryDirectory(prefix=".", dir=cache) as unfinished:
+            states.save(Path(unfinished, FINAL), durable=False)
+            shutil.rmtree(kept, ignore_errors=True)
+            # Another process may have put the same states there meanwhile.
+            with suppress(OSError):
+                Path(unfinished, FINAL).rename(kept)
+    return states
+
+
+def _cache_key(model: Model, chunks: np.ndarray) -> str:
+    checkpoint = model.checkpoint
+    stamps = {shard: checkpoint.store.stamp(shard) for shard in checkpoint.shards}
+    versions = [metadata.version(package) for package in ("fp4mix", "transformers")]
+    described = json.dumps([checkpoint.store.label, stamps, checkpoint.config, versions, chunks.shape])
+    return hashlib.sha256(described.encode() + chunks.tobytes()).hexdigest()[:32]
+
+
+def _empty_states(chunks: np.ndarray, room: Room) -> Stream:
+    return empty_stream(list(chunks[:, scored_positions(chunks.shape[1])]), room)
+
+
+def _run(
+    runner: Runner, loader: Loader, candidate: Candidate, chunks: np.ndarray, room: Room, on_layer: OnLayer
+) -> Stream:
+    def round_expert_inputs(weight: Weight, inputs: Tensor) -> Tensor:
+        return _round(candidate.round_inputs, weight.name, inputs)
+
+    scored = scored_positions(chunks.shape[1])
+    stream = embed(runner, loader, list(chunks[:, : scored.stop]), room)
+    for index in range(loader.model.layer_count):
+        on_layer(index)
+        block = runner.layer(loader, index)
+        _simulate(block, candidate, index)
+        run_block(stream, block, loader, round_expert_inputs)
+        loader.release()
+        del block
+    on_layer(loader.model.layer_count)
+    norm, hidden = runner.final_norm(loader), stream.arrays["hidden"]
+    states = _empty_states(chunks, room)
+    final = states.arrays[FINAL] = room.allocate(states.tokens, hidden.row_shape, hidden.dtype)
+    for number in range(len(chunks)):
+        rows = norm(hidden.read(number * scored.stop + scored.start, (number + 1) * scored.stop))
+        final.write(number * len(rows), _round(candidate.round_inputs, str(loader.model.head), rows))
+    stream.close()
+    return states
+
+
+def _round(roundings: Mapping[str, Callable[[Tensor], Tensor]], name: str, inputs: Tensor) -> Tensor:
+    return roundings[name](inputs) if name in roundings else inputs
+
+
+def _simulate(block: Block, candidate: Candidate, layer: int) -> None:
+    """Have the layer round its activations and its cache as the serving kernels do."""
+
+    def before_linear(name: str, linear: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        return candidate.round_inputs[name](arguments[0])
+
+    def through_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        key_scale, value_scale = candidate.cache_scales[layer]
+        return round_to_fp8(keys, key_scale), round_to_fp8(values, value_scale)
+
+    for step in block:
+        if not isinstance(step, Step):
+            continue
+        for name, linear in (step.linears or {}).items():
+            if linear is not None and name in candidate.round_inputs:
+                linear.register_forward_pre_hook(partial(before_linear, name))
+        if step.attention and layer in candidate.cache_scales:
+            tap_cache(step.attention, through_cache)

@@ -1,0 +1,134 @@
+"""Score quantized models against one pass of their source."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fp4mix.calibration.arrays import Room
+from fp4mix.errors import Fp4mixError
+from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
+from fp4mix.evaluation.divergence import KLD, LOSS, MEASURES, SAME_TOP, SOURCE_LOSS, Head, measure
+from fp4mix.evaluation.final_states import (
+    FINAL,
+    candidate_loader,
+    candidate_states,
+    scored_positions,
+    source_states,
+)
+from fp4mix.models.blocks import Runner
+from fp4mix.models.loader import Loader
+from fp4mix.models.model import Model
+from fp4mix.progress import Progress, no_progress
+from fp4mix.ranks import Ranks
+
+# About the share of the work that is the heads'.
+_HEAD_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Score:
+    kld: float
+    kld_stderr: float
+    kld_p99: float
+    same_top: float
+    perplexity: float
+    source_perplexity: float
+
+
+def score(
+    model: Model,
+    candidates: Sequence[Candidate],
+    chunks: np.ndarray,
+    room: Room,
+    ranks: Ranks,
+    cache: Path | None = None,
+    progress: Progress = no_progress,
+) -> list[Score]:
+    """`chunks` holds token ids, a chunk a row, and each rank takes its share of them."""
+    own = chunks[list(ranks.mine(range(len(chunks))))]
+    shares = ranks.from_all(partial(_measure, model, candidates, own, room, cache, progress))
+    figures = np.concatenate(shares, axis=1).astype(np.float64)
+    if not np.isfinite(figures[..., SOURCE_LOSS]).all():
+        raise Fp4mixError(
+            f"{model.checkpoint.store.label} gives NaN or Inf on this text. Check that it runs."
+        )
+    return [_summarize(*each) for each in zip(candidates, figures, strict=True)]
+
+
+@torch.no_grad()
+def _measure(
+    model: Model,
+    candidates: Sequence[Candidate],
+    chunks: np.ndarray,
+    room: Room,
+    cache: Path | None,
+    progress: Progress,
+) -> np.ndarray:
+    if not len(chunks):
+        return np.empty((len(candidates), 0, len(MEASURES)), np.float32)
+    runner, layers, store = model.family.runner(model), model.layer_count, model.checkpoint.store
+    shards = _shards_by_layer(model, runner)
+
+    def on_layer(turn: int, label: str, layer: int) -> None:
+        finished = (turn + layer / layers) / (len(candidates) + 1) * (1 - _HEAD_SHARE)
+        progress(f"{label}: layer {min(layer + 1, layers)} of {layers}", finished)
+
+    def on_source_layer(layer: int) -> None:
+        on_layer(len(candidates), store.label, layer)
+        later = dict.fromkeys(shard for stage in shards[layer + 1 :] for shard in stage)
+        store.look_ahead(shards[layer], list(later))
+
+    # The candidates come first, as they are the likelier to fail.
+    theirs = [
+        candidate_states(model, runner, candidate, chunks, room, partial(on_layer, turn, candidate.label))
+        for turn, candidate in enumerate(candidates)
+    ]
+    reference = source_states(model, runner, chunks, room, on_source_layer, cache)
+    source = Head(runner, Loader(model, room.device), reference.arrays[FINAL], room)
+    heads = [
+        Head(runner, candidate_loader(model, candidate, room), states.arrays[FINAL], room)
+        for candidate, states in zip(candidates, theirs, strict=True)
+    ]
+    next_tokens = chunks[:, scored_positions(chunks.shape[1]).start + 1 :].flatten()
+    figures = measure(
+        source,
+        heads,
+        torch.from_numpy(next_tokens).to(room.device),
+        lambda finished: progress("comparing", 1 - _HEAD_SHARE * (1 - finished)),
+    )
+    for states in (reference, *theirs):
+        states.close()
+    return figures
+
+
+def _shards_by_layer(model: Model, runner: Runner) -> list[list[str]]:
+    """The shards that each layer reads, and then those of the final norm and the head."""
+    ending = [w for w in model.layers[None] if w.name == model.head or w.component == "norms"]
+    stages = [[*model.layers[layer], *runner.lasting_weights()] for layer in range(model.layer_count)]
+    return [
+        list(dict.fromkeys(file for weight in weights for file in model.checkpoint.files_of(weight.tensor)))
+        for weights in (*stages, ending)
+    ]
+
+
+def _summarize(candidate: Candidate, figures: np.ndarray) -> Score:
+    if not np.isfinite(figures).all():
+        raise Fp4mixError(f"{candidate.label} gives NaN or Inf on this text. {SEE_VERIFY}")
+    kld, means = figures[:, KLD], figures.mean(axis=0)
+    # A broken model's loss may be past what exp can hold.
+    perplexity, source_perplexity = (math.exp(min(means[key], 700)) for key in (LOSS, SOURCE_LOSS))
+    return Score(
+        kld=float(means[KLD]),
+        kld_stderr=float(kld.std(ddof=1) / math.sqrt(len(kld))),
+        kld_p99=float(np.quantile(kld, 0.99)),
+        same_top=float(means[SAME_TOP]),
+        perplexity=perplexity,
+        source_perplexity=source_perplexity,
+    )

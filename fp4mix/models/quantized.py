@@ -1,0 +1,215 @@
+"""A checkpoint in ModelOpt's format, seen as the model that vLLM makes of it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fp4mix.checkpoint.quant_config import QuantConfig
+from fp4mix.checkpoint.source import Checkpoint
+from fp4mix.checkpoint.tensors import StoredTensor
+from fp4mix.errors import InputError
+from fp4mix.models.describe import assign_roles
+from fp4mix.models.model import Model
+from fp4mix.models.weights import Weight
+from fp4mix.quantize.base import Parts
+from fp4mix.quantize.formats import VLLM_FORMATS, VllmFormat
+
+FORMATS = {number_format.algorithm: number_format for number_format in VLLM_FORMATS.values()}
+# vLLM serves these too, and fp4mix has no decoder for them.
+_OTHER_ALGORITHMS = ("FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8", "INT8_PB_WO", "IQ2_XXS", "IQ2_XS", "Q8_0")
+_SCALE_PARTS = ("weight_scale", "weight_scale_2", "input_scale")
+_CACHE_PARTS = ("k_scale", "v_scale", "q_scale")
+_ROUTED = re.compile(r"(.*\.experts)\.\d+\.[^.]+")
+_IN_LAYER = re.compile(r".*?\blayers\.\d+\.")
+# The names that transformers and older checkpoints give to one thing.
+_SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_SYNONYMS |= {"router": "gate", "layer": "", "embedding": "embeddings", "embed_tokens": "embeddings"}
+
+
+@dataclass(frozen=True, eq=False)
+class DecodedCheckpoint(Checkpoint):
+    """It has no scales: a quantized matrix has its true shape, and its rows come decoded."""
+
+    stored: Checkpoint
+    # The stored tensors of each quantized matrix, by its name and then by part.
+    parts: Mapping[str, Mapping[str, StoredTensor]]
+
+    def read_parts(self, name: str, start: int, stop: int) -> Parts:
+        """The matrix must have its format's parts."""
+        parts = {}
+        for part, tensor in self.parts[name].items():
+            if len(tensor.shape) == 2:
+                parts[part] = self.stored.read_rows(tensor.name, start, stop)
+            else:
+                values = self.stored.read(tensor.name).ravel()
+                parts[part] = values.reshape(()) if values.size == 1 else values[start:stop]
+        return parts
+
+    def read_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        if name not in self.parts:
+            return self.stored.read_rows(name, start, stop)
+        codec = VLLM_FORMATS["nvfp4-w4a16" if self.parts[name]["weight"].dtype == "U8" else "fp8"]
+        return codec.decode(self.read_parts(name, start, stop))
+
+
+@dataclass(frozen=True)
+class ServedModule:
+    """The matrices that vLLM runs as one, in one format: fused partners, or a layer's routed experts."""
+
+    name: str
+    weights: list[Weight]
+    # None: unquantized.
+    algorithm: str | None = None
+    # Why vLLM cannot tell its algorithm. None: it can.
+    conflict: str | None = None
+
+    @property
+    def format(self) -> VllmFormat | None:
+        return FORMATS.get(self.algorithm or "")
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedModel:
+    checkpoint: DecodedCheckpoint
+    model: Model
+    config: QuantConfig
+
+    @cached_property
+    def modules(self) -> list[ServedModule]:
+        """All that may be quantized, and whatever else is so on disk."""
+        groups: dict[str, list[Weight]] = defaultdict(list)
+        for weight in self.model.weights.values():
+            if not weight.protected:
+                groups[weight.group].append(weight)
+            elif weight.name in self.checkpoint.parts:
+                routed = _ROUTED.fullmatch(weight.module)
+                groups[routed[1] if routed else weight.module].append(weight)
+        return [self._resolve(name, weights) for name, weights in groups.items()]
+
+    def _resolve(self, name: str, weights: list[Weight]) -> ServedModule:
+        is_routed = name.endswith(".experts")
+        shards = [] if is_routed or len(weights) == 1 else [weight.module for weight in weights]
+        module = ServedModule(name if is_routed or shards else weights[0].module, weights)
+        try:
+            return replace(module, algorithm=self.config.algorithm_of(module.name, shards))
+        except ValueError as error:
+            return replace(module, conflict=str(error))
+
+    def faults(self, module: ServedModule) -> Iterator[str]:
+        """Where the tensors on disk are not those that vLLM will expect. Reads only headers."""
+        file, number_format = self.config.file, module.format
+        packed = [weight for weight in module.weights if weight.name in self.checkpoint.parts]
+        if module.conflict:
+            yield f"vLLM runs {module.name} as one module, and in {file} {module.conflict}."
+        elif module.algorithm and not number_format:
+            yield f"{file} gives {module.name} the quant_algo {module.algorithm}, which vLLM does not know."
+        elif packed and not number_format:
+            yield (
+                f"{module.name} is quantized on disk, and vLLM takes it as unquantized: {file} leaves it "
+                "out, or has an exclusion that matches it, be it as a substring."
+            )
+        elif number_format and not packed:
+            yield (
+                f"{module.name} is not quantized on disk, and by {file} vLLM takes it as {module.algorithm}. "
+                "It belongs among the exclusions."
+            )
+        elif number_format:
+            for weight in module.weights:
+                yield from self._part_faults(weight, number_format)
+
+    def _part_faults(self, weight: Weight, number_format: VllmFormat) -> Iterator[str]:
+        algorithm, parts = number_format.algorithm, self.checkpoint.parts.get(weight.name)
+        wanted = number_format.part_specs(weight.rows, weight.columns)
+        found = parts["weight"].dtype if parts else weight.dtype
+        if not parts or found != wanted["weight"][0] or len(weight.shape) != 2:
+            yield f"{weight.name} is {found}, and {algorithm} needs a {wanted['weight'][0]} matrix."
+            return
+        if weight.columns % number_format.row_multiple:
+            yield f"{weight.name} has {weight.columns} inputs, which do not make whole blocks."
+            return
+        # vLLM drops the input scale of a format that has none.
+        if number_format.input_range is not None or "input_scale" in parts:
+            wanted["input_scale"] = ("F32", ())
+        for part, (dtype, shape) in wanted.items():
+            if (tensor := parts.get(part)) is None:
+                yield f"{weight.module}.{part} is missing, which {algorithm} needs."
+            elif tensor.dtype != dtype or tensor.shape not in (shape, shape or (1,)):
+                yield (
+                    f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, and {algorithm} needs "
+                    f"{dtype} {list(shape)}."
+                )
+        for part in parts.keys() - wanted.keys():
+            yield f"{parts[part].name} is no part of {algorithm}, and vLLM has no place for it."
+
+    def scalar(self, name: str) -> float:
+        """The value of a stored tensor of one element."""
+        return float(self.checkpoint.stored.read(name).ravel()[0])
+
+    @cached_property
+    def cache_scales(self) -> dict[int, tuple[str, str]]:
+        """For each attention layer the names of its key and value scales, which may be missing."""
+        names = {}
+        for weight in self.model.weights.values():
+            if weight.layer is not None and weight.name.endswith(".o_proj.weight"):
+                attention = weight.module.removesuffix(".o_proj")
+                names[weight.layer] = (self._cache_scale(attention, "k"), self._cache_scale(attention, "v"))
+        return names
+
+    def _cache_scale(self, attention: str, kind: str) -> str:
+        names = [f"{attention}.{holder}{kind}_scale" for holder in (f"{kind}_proj.", "attn.", "")]
+        return next((name for name in names if name in self.checkpoint.stored.tensors), names[0])
+
+    def counterparts(self, source: Model) -> dict[str, Weight]:
+        """Our weight for each of the source's that we have, by the source's name for it.
+
+        ModelOpt saves a model under transformers' names, which are not always the source's.
+        """
+        ours = self.model.weights
+        found = {name: ours[name] for name in source.weights if name in ours}
+        left = {_meaning(self.model, weight): weight for name, weight in ours.items() if name not in found}
+        for name, weight in source.weights.items():
+            if name not in found and (other := left.get(_meaning(source, weight))):
+                found[name] = other
+        return found
+
+
+def _meaning(model: Model, weight: Weight) -> tuple[int | None, str]:
+    inner = weight.name.removeprefix(model.prefix) if weight.layer is None else _IN_LAYER.sub("", weight.name)
+    return weight.layer, ".".join(filter(None, (_SYNONYMS.get(word, word) for word in inner.split("."))))
+
+
+def is_scale(name: str) -> bool:
+    return name.rpartition(".")[2] in (*_SCALE_PARTS, *_CACHE_PARTS)
+
+
+def describe_quantized(stored: Checkpoint, config: QuantConfig) -> QuantizedModel:
+    """Holes and mismatches are left for the caller to find."""
+    if other := next(
+        (a for a in (config.algorithm, *config.layers.values()) if a in _OTHER_ALGORITHMS), None
+    ):
+        raise InputError(
+            f"{stored.store.label} holds weights in {other}, and fp4mix decodes only {', '.join(FORMATS)}."
+        )
+    tensors, parts = {}, {}
+    for name, tensor in stored.tensors.items():
+        if is_scale(name):
+            continue
+        tensors[name], module = tensor, name.removesuffix("weight")
+        if not module.endswith("."):
+            continue
+        scales = {
+            part: stored.tensors[module + part] for part in _SCALE_PARTS if module + part in stored.tensors
+        }
+        in_blocks = tensor.dtype == "U8" and len(tensor.shape) == 2
+        if scales or tensor.dtype == "F8_E4M3" or (in_blocks and module.endswith("_proj.")):
+            parts[name] = {"weight": tensor, **scales}
+            shape = (tensor.shape[0], 2 * tensor.shape[1]) if in_blocks else tensor.shape
+            tensors[name] = StoredTensor(name, "F32", shape, tensor.file, tensor.offset)
+    checkpoint = DecodedCheckpoint(stored.store, stored.config, tensors, stored, parts)
+    return QuantizedModel(checkpoint, assign_roles(checkpoint), config)
