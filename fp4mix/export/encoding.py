@@ -15,6 +15,7 @@ from fp4mix.calibration.results import Piece
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.export.target import Target
 from fp4mix.models.weights import Weight, finite_magnitude
+from fp4mix.quantize.formats import VllmFormat
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry
 
@@ -46,9 +47,10 @@ def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
 
 
 class Encoder:
-    def __init__(self, target: Target, ranks: Ranks, put: Callable[[Piece], None]) -> None:
+    def __init__(self, target: Target, ranks: Ranks, put: Callable[[Piece], None], device: str) -> None:
         self._target, self._ranks, self._put = target, ranks, put
         self._model = target.plan.model
+        self._gpu = _gpu_for(device, target.plan.calibrated)
 
     def write(self, entries: Sequence[Entry]) -> None:
         groups: dict[str, list[Entry]] = defaultdict(list)
@@ -113,9 +115,24 @@ class Encoder:
 
     def _encode(self, entry: Entry, first_row: int, rows: np.ndarray, amax: float) -> Piece:
         assert entry.format
+        encode = entry.format.encode
+        if self._gpu and isinstance(entry.format, VllmFormat):
+            from fp4mix.quantize.gpu import encode_on
+
+            encode = partial(encode_on, self._gpu, entry.format)
         search = self._target.plan.rounding != "max"
-        parts = entry.format.encode(rows, amax, search=search, importance=self._target.importance(entry))
+        parts = encode(rows, amax, search=search, importance=self._target.importance(entry))
         return Piece(entry.weight.name, first_row, len(rows), parts, entry.format.squared_error(rows, parts))
+
+
+def _gpu_for(device: str, calibrated: bool) -> str | None:
+    """Without calibration `auto` stays on the CPU: torch would take seconds to load, and gain little."""
+    if device == "cpu" or (device == "auto" and not calibrated):
+        return None
+    from fp4mix.calibration.devices import choose_device
+
+    chosen = choose_device(device)
+    return str(chosen) if chosen.type == "cuda" else None
 
 
 def _runs(weight: Weight) -> list[tuple[int, int]]:

@@ -111,7 +111,7 @@ class RunningJob:
         """Write whatever calibration left of the stage."""
         stage = self.job.plan.stages[index]
         left = [entry for entry in stage.entries if not self.collector.has(entry)]
-        Encoder(self.job.target, self._ranks, self.collector.put).write(left)
+        Encoder(self.job.target, self._ranks, self.collector.put, self.job.options.device).write(left)
 
         def end() -> None:
             if record := self.collector.end_stage(stage, self.job.inputs):
