@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.minifloat import BLOCK
-
-SHRINKAGE = 0.15
-DAMPING = 0.3
+# However many tokens there are, the text that the model will meet differs from the calibration text.
+_LEAST_SHRINKAGE = 0.05
+_LEAST_DAMPING = 0.05
+_DAMPING_IN_DOUBT = 1.5
+# The belief that all inputs are equally loud counts as this many tokens.
+_EVEN_TOKENS = 32
 # Added in turn to a diagonal of ones until the factorisation succeeds.
 _RESCUES = (0.0, 1e-4, 1e-2, 1.0)
 
@@ -46,20 +48,29 @@ class Feedback:
 
 
 def prepare_feedback(covariance: Tensor, tokens: Tensor | float) -> Feedback:
-    """Regularise means of x x^T, [batch, columns, columns], each taken over so many tokens."""
-    columns = covariance.shape[-1]
-    count = torch.as_tensor(tokens, dtype=torch.float32, device=covariance.device).expand(len(covariance))
-    shrinkage = (SHRINKAGE + (1 - SHRINKAGE) * columns / (columns + 4 * count))[:, None, None]
-    block = torch.arange(columns, device=covariance.device) // BLOCK
-    regularised = torch.where(block[:, None] == block, covariance, covariance * (1 - shrinkage))
-    diagonal = regularised.diagonal(dim1=1, dim2=2)
-    diagonal += DAMPING * _typical(diagonal)
+    """Regularise means of x x^T, [batch, columns, columns], each taken over so many tokens.
+
+    The fewer the tokens, the nearer this comes to the identity, under which rounding is a plain scale search.
+    """
+    columns, energy = covariance.shape[-1], covariance.diagonal(dim1=1, dim2=2)
+    count = torch.as_tensor(tokens).to(covariance).expand(len(covariance))
+    doubt = columns / (columns + count)
+    regularised = covariance * ((1 - _LEAST_SHRINKAGE) * (1 - doubt))[:, None, None]
+    damping = (_DAMPING_IN_DOUBT * doubt)[:, None] * typical_energy(energy)
+    regularised.diagonal(dim1=1, dim2=2).copy_(prepare_importance(energy, count) + damping)
     return Feedback(regularised)
 
 
-def _typical(diagonal: Tensor) -> Tensor:
-    """The median input energy. It is positive even if most inputs, or all, never fired."""
-    typical = torch.maximum(diagonal.median(dim=1).values, 1e-4 * diagonal.mean(dim=1))
+def prepare_importance(energy: Tensor, tokens: Tensor) -> Tensor:
+    """Regularise mean squared inputs [batch, columns]. Other text will use the inputs that this left idle."""
+    damping = _LEAST_DAMPING + _EVEN_TOKENS / tokens.clamp(min=1)
+    return energy + damping[:, None] * typical_energy(energy)
+
+
+def typical_energy(energy: Tensor) -> Tensor:
+    """[batch, 1]: the mean with the loudest twentieth cut down. Positive even if no input ever fired."""
+    ceiling = energy.sort(dim=1).values[:, energy.shape[1] * 19 // 20, None]
+    typical = torch.maximum(energy.clamp(max=ceiling).mean(dim=1), 1e-4 * energy.mean(dim=1))
     return torch.where(typical > 1e-30, typical, 1.0)[:, None]
 
 
@@ -79,14 +90,14 @@ def _factorise(covariance: Tensor, group: int) -> Factors:
     pivots = torch.empty_like(order, dtype=covariance.dtype)
     for index, backwards in enumerate(order.flip(1)):
         # The factor wanted is the Cholesky factor of the reversed matrix, reversed. No inverse is needed.
-        factor = _cholesky(covariance[index].index_select(0, backwards).index_select(1, backwards))
+        factor = cholesky(covariance[index].index_select(0, backwards).index_select(1, backwards))
         roots = factor.diagonal().clone()
         lower[index] = factor.div_(roots).T.flip(0, 1)
         pivots[index] = roots.square().flip(0)
     return Factors(order, lower, pivots)
 
 
-def _cholesky(matrix: Tensor) -> Tensor:
+def cholesky(matrix: Tensor) -> Tensor:
     """The factor of the matrix, of a more damped one if F32 cannot find that, or at worst of its diagonal."""
     energy = matrix.diagonal().clone()
     for rescue in _RESCUES:

@@ -1,0 +1,69 @@
+"""Round matrices on the statistics of their inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4mix.calibration.results import Piece
+from fp4mix.quantize.feedback import Feedback
+from fp4mix.recipes.plan import Entry
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """The same run of rows of several weights that have one shape and format."""
+
+    entries: Sequence[Entry]
+    first_row: int
+    # [batch, rows, columns]: the source's rows, and those to round, which differ where they were refitted.
+    source: Tensor
+    targets: Tensor
+    # [batch]: the largest magnitude in each whole matrix and its fused partners.
+    amaxes: Tensor
+    # For each, some inputs to measure the output error on.
+    probes: Sequence[Tensor]
+
+
+def round_matrices(matrices: Matrices, guide: Feedback | Tensor) -> list[Piece]:
+    """Round with error feedback, or with a scale search under importances [batch, columns]."""
+    number_format = matrices.entries[0].format
+    assert number_format
+    if isinstance(guide, Feedback):
+        results = number_format.encode_with_feedback(matrices.targets, matrices.amaxes, guide)
+    else:
+        arrays = (tensor.cpu().numpy() for tensor in (matrices.targets, matrices.amaxes, guide))
+        results = [
+            number_format.encode(rows, float(amax), search=True, importance=importance)
+            for rows, amax, importance in zip(*arrays, strict=True)
+        ]
+    pieces = []
+    for entry, parts, source, target, probe in zip(
+        matrices.entries, results, matrices.source, matrices.targets, matrices.probes, strict=True
+    ):
+        rounded = _on(source.device, number_format.decode(parts))
+        weight_error = _energy(rounded - source), _energy(source)
+        output_error = (
+            (_energy((rounded - target) @ probe.T), _energy(target @ probe.T)) if len(probe) else None
+        )
+        pieces.append(
+            Piece(entry.weight.name, matrices.first_row, len(source), parts, weight_error, output_error)
+        )
+    return pieces
+
+
+def decode_piece(entry: Entry, piece: Piece, device: torch.device) -> Tensor:
+    assert entry.format
+    return _on(device, entry.format.decode(piece.parts))
+
+
+def _on(device: torch.device, array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array).to(device)
+
+
+def _energy(matrix: Tensor) -> float:
+    return float(torch.linalg.vector_norm(matrix, dim=1).double().square().sum())
