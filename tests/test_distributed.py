@@ -1,0 +1,121 @@
+"""Two CPU ranks on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import yaml
+
+from fp4mix import evaluate_checkpoint, export_model
+from tests.support.exports import as_flags, contents, write_samples
+
+pytestmark = pytest.mark.slow
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+SAMPLES = np.random.default_rng(0).integers(20, 384, (24, 64)).tolist()
+# The command, with a count of the tokens embedded and the weights rounded, and a rank that may die.
+RANK = """
+import atexit, json, os, signal, sys
+from fp4mix.calibration import passes
+from fp4mix.cli import main
+from fp4mix.quantize.formats import VLLM_FORMATS
+
+work = {"tokens": 0, "weights": 0}
+def counted(function, key, amount):
+    def wrapper(*arguments, **options):
+        work[key] += amount(arguments)
+        return function(*arguments, **options)
+    return wrapper
+passes.embed = counted(passes.embed, "tokens", lambda arguments: sum(map(len, arguments[2])))
+nvfp4 = VLLM_FORMATS["nvfp4-w4a16"]
+nvfp4.encode = counted(nvfp4.encode, "weights", lambda arguments: arguments[0].size)
+nvfp4.encode_with_feedback = counted(nvfp4.encode_with_feedback, "weights", lambda given: given[0].numel())
+atexit.register(lambda: print(json.dumps(work)))
+run = passes.CalibrationPass.run
+def run_or_die(self, stage):
+    if os.environ.get("DIE") == f"{os.environ['RANK']}:{stage}":
+        os.kill(os.getpid(), signal.SIGKILL)
+    run(self, stage)
+passes.CalibrationPass.run = run_or_die
+main()
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def two_ranks(*arguments, **variables):
+    """Started as on two machines, where no launcher ends one rank when the other dies."""
+    shared = (
+        os.environ | LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    )
+    command = [sys.executable, "-c", RANK, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen(command, env=shared | variables | {"RANK": rank}, **pipes) for rank in "01"]
+    try:
+        return [(*rank.communicate(timeout=600), rank.returncode) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def assert_work_is_halved(ranks):
+    assert [status for _, _, status in ranks] == [0, 0], ranks
+    first, second = (json.loads(stdout.splitlines()[-1]) for stdout, _, _ in ranks)
+    assert first["tokens"] == second["tokens"]
+    assert 0.4 < first["weights"] / (first["weights"] + second["weights"]) < 0.6
+    return first
+
+
+def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_path):
+    source, options = tiny("bolt"), write_samples(tmp_path, SAMPLES)
+    arguments = ["export", source, tmp_path / "two", *as_flags(options)]
+    (_, message, status), _ = two_ranks(*arguments, DIE="1:4")
+    assert status == 1
+    assert "Another process of this launch stopped" in message
+    assert "Traceback" not in message
+    assert not (tmp_path / "two").exists()
+
+    ranks = two_ranks(*arguments)
+    assert_work_is_halved(ranks)
+    assert "after the layer 3 of 7" in ranks[0][1]
+    export_model(source, tmp_path / "one", **options)
+    text = tmp_path / "text.txt"
+    text.write_text(" ".join(map(str, np.random.default_rng(1).integers(10**6, size=4000))))
+    one, two = (
+        evaluate_checkpoint(tmp_path / name, source, text=text, chunks=30).kld for name in ("one", "two")
+    )
+    assert two == pytest.approx(one, rel=0.02)
+
+
+def test_search_gives_the_single_process_bytes(tiny, tmp_path):
+    options = write_samples(tmp_path, SAMPLES) | {"rounding": "search"}
+    work = assert_work_is_halved(two_ranks("export", tiny("bolt"), tmp_path / "two", *as_flags(options)))
+    assert work["tokens"] == 12 * 64
+    export_model(tiny("bolt"), tmp_path / "one", **options)
+    assert contents(tmp_path / "two", "*.safetensors") == contents(tmp_path / "one", "*.safetensors")
+
+
+def test_a_batch_under_accelerate_outlives_a_job_that_fails_on_one_rank(tiny, tmp_path):
+    def spoil(tensors):
+        tensors["model.layers.1.block_sparse_moe.experts.2.w2.weight"][0, 0] = np.nan
+
+    jobs = [{"source": str(tiny("mixtral", edit=spoil)), "output": "bad"}]
+    jobs.append({"source": str(tiny("mixtral")), "output": "two"})
+    (tmp_path / "jobs.yaml").write_text(yaml.safe_dump({"defaults": {"rounding": "max"}, "jobs": jobs}))
+    launch = ["launch", "--multi_gpu", "--num_processes", "2", "--num_machines", "1"]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    command = [sys.executable, "-m", "accelerate.commands.accelerate_cli", *launch, "-m", "fp4mix"]
+    result = subprocess.run(
+        [*command, "batch", tmp_path / "jobs.yaml"], env=os.environ | LOOPBACK, capture_output=True, text=True
+    )
+    assert result.returncode != 0
+    assert "experts.2.w2.weight holds NaN" in result.stdout + result.stderr
+    export_model(tiny("mixtral"), tmp_path / "one", rounding="max")
+    assert contents(tmp_path / "two", "*.safetensors") == contents(tmp_path / "one", "*.safetensors")
