@@ -58,12 +58,10 @@ def _require(model: Model, settings: Mapping[str, Any], **allowed: tuple[Any, ..
 
 def _add_llama(writer: Any, model: Model, shapes: Mapping[str, tuple[int, ...]]) -> Constants:
     config, head_size = model.text_config, llama_head_size(model)
-    context = int(config.get("max_position_embeddings", 2048))
     _require(model, config, hidden_act=("silu",), partial_rotary_factor=(1, None))
     if config["model_type"] == "mistral":
-        # llama.cpp's Llama has no sliding window, and is right only within the first one.
-        context = min(context, int(config.get("sliding_window", 4096) or context))
-    writer.add_context_length(context)
+        _require(model, {"sliding_window": 4096, **config}, sliding_window=(None,))
+    writer.add_context_length(int(config.get("max_position_embeddings", 2048)))
     writer.add_vocab_size(shapes["token_embd.weight"][0])
     writer.add_head_count(shapes["blk.0.attn_q.weight"][0] // head_size)
     writer.add_head_count_kv(shapes["blk.0.attn_k.weight"][0] // head_size)

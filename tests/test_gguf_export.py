@@ -1,0 +1,260 @@
+"""GGUF exports, read back with the gguf package."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import fp4mix
+from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf_imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
+from fp4mix.checkpoint.gguf_source import GgufStore
+from fp4mix.errors import InputError
+from fp4mix.export import encoding
+from fp4mix.export.gguf.checks import check_gguf
+from fp4mix.export.manifest import read_manifest
+from fp4mix.export.sources import open_source
+from tests.support.decode import read_tensors
+from tests.support.gguf_samples import export_file, write_moe_source, write_recipe
+from tests.support.tiny_models import build
+
+LITTLE_DATA = {"samples": 4, "seq_len": 32}
+
+
+def read(path):
+    return {each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors}
+
+
+def opened(path):
+    return GgufFile(GgufStore(path), path.name)
+
+
+def write_imatrix(path, means):
+    entries = {
+        name: Importance(np.float32(each), np.ones(len(each), np.float32)) for name, each in means.items()
+    }
+    path.write_bytes(encode_imatrix(Imatrix(entries, 1, 1, "text"), path.name))
+    return path
+
+
+@pytest.mark.parametrize("run_elements", [1 << 20, 5 * 128])
+def test_llamas_query_and_key_rows_are_interleaved(tiny, tmp_path, monkeypatch, run_elements):
+    monkeypatch.setattr(encoding, "_RUN_ELEMENTS", run_elements)
+    found = read(export_file(tiny("llama"), tmp_path / "out", write_recipe(tmp_path, "keep")))
+    source = read_tensors(tiny("llama"))
+    for part in "qk":
+        halves = source[f"model.layers.1.self_attn.{part}_proj.weight"].reshape(-1, 2, 16, 128)
+        np.testing.assert_array_equal(
+            found[f"blk.1.attn_{part}.weight"], halves.swapaxes(1, 2).reshape(-1, 128)
+        )
+    np.testing.assert_array_equal(
+        found["blk.1.attn_v.weight"], source["model.layers.1.self_attn.v_proj.weight"]
+    )
+    np.testing.assert_array_equal(found["output.weight"], source["lm_head.weight"])
+
+
+def test_gemma_has_the_names_of_the_gguf_packages_map_and_no_tower(tiny, tmp_path):
+    found = read(export_file(tiny("gemma4"), tmp_path / "out", write_recipe(tmp_path, "keep")))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, 6)
+    expected = {
+        names.get_name(name.replace("language_model.", "").removesuffix(".weight")) + ".weight": values
+        for name, values in read_tensors(tiny("gemma4")).items()
+        if "language_model" in name
+    }
+    assert found.keys() == {*expected, "rope_freqs.weight"}
+    assert all(np.array_equal(found[name], expected[name]) for name in expected)
+
+
+def test_presets_share_a_folder_and_a_card(tiny, tmp_path):
+    output, kept = tmp_path / "out", {}
+    labels = {
+        "rocmfpx-q8": ("Q8_0_ROCMFPX", 111),
+        "rocmfpx-q6": ("Q6_K_ROCMFPX", 110),
+        "rocmfp4-strix": ("Q4_0_ROCMFP4_STRIX", 105),
+        "rocmfp4-fast": ("Q4_0_ROCMFP4_FAST", 103),
+        "rocmfpx-q3": ("Q3_0_ROCMFPX", 112),
+        "gguf-nvfp4": ("NVFP4", 39),
+    }
+    for recipe, (label, file_type) in labels.items():
+        path = export_file(tiny("llama"), output, recipe, rounding="search")
+        assert (path.name, opened(path).header.number("general.file_type")) == (
+            f"tiny-llama-{label}.gguf",
+            file_type,
+        )
+        kept[path] = path.read_bytes()
+    with pytest.raises(InputError, match="--overwrite"):
+        export_file(tiny("llama"), output, "gguf-nvfp4", rounding="max")
+    assert export_file(
+        tiny("llama"), output, "gguf-nvfp4", rounding="max", overwrite=True
+    ).read_bytes() != kept.pop(path)
+    card, source = (output / "README.md").read_text(), open_source(tiny("llama"))
+    assert all(path.read_bytes() == data and path.name in card for path, data in kept.items())
+    assert [check_gguf(output, variant, source) for variant in read_manifest(output).variants] == [[]] * 6
+    assert (output / "LICENSE").is_file()
+    assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in output.iterdir())
+
+
+def test_a_gguf_source_gives_what_its_hugging_face_model_gives(tiny, tmp_path):
+    plain = export_file(
+        tiny("llama"), tmp_path / "plain", write_recipe(tmp_path, "keep", gguf={"label": "BF16"})
+    )
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", {"blk.0.attn_q.weight": [np.arange(128)]})
+    direct = export_file(tiny("llama"), tmp_path / "direct", "gguf-nvfp4", imatrix=imatrix)
+    indirect = export_file(plain, tmp_path / "plain" / "inside", None, imatrix=imatrix)
+    assert indirect.name == direct.name
+    assert opened(indirect).header.metadata == opened(direct).header.metadata
+    expected, found = read(direct), read(indirect)
+    assert expected.keys() == found.keys()
+    assert all(np.array_equal(expected[name], found[name]) for name in expected)
+
+
+def test_any_architecture_takes_its_importances_expert_by_expert(tmp_path):
+    tensors = write_moe_source(tmp_path / "moe.gguf")
+    means = np.full((3, 256), 1e-3)
+    means[0, 0::8], means[1, 1::8], means[2] = 1, 1, 0
+    imatrix = write_imatrix(tmp_path / "imatrix.dat", {"blk.1.ffn_up_exps.weight": means})
+    result = fp4mix.export_model(
+        tmp_path / "moe.gguf", tmp_path / "out", recipe="rocmfpx-q3", imatrix=imatrix
+    )
+    assert result.rounding == "weighted"
+    assert any("no importances for 15 of the matrices" in warning for warning in result.warnings)
+
+    file = opened(tmp_path / "out" / "moe-Q3_0_ROCMFPX.gguf")
+    errors = (
+        file.read_rows("blk.1.ffn_up_exps.weight", 0, 192).reshape(3, 64, 256)
+        - tensors["blk.1.ffn_up_exps.weight"]
+    )
+    by_column = np.square(errors).reshape(3, -1, 8).mean(axis=1)
+    assert by_column[0].argmin() == 0 and by_column[1].argmin() == 1
+    assert by_column[2].max() < 1.3 * by_column[2].min()
+    types = {name.removeprefix("blk.1."): tensor.type_id for name, tensor in file.header.tensors.items()}
+    assert [
+        types[f"{name}.weight"] for name in ("ssm_conv1d", "ffn_gate_inp", "attn_output", "attn_qkv")
+    ] == [30, 30, 1, 12]
+    source = open_source(tmp_path / "moe.gguf")
+    for key in source.checkpoint.metadata.keys() - {"general.file_type"}:
+        assert file.header.metadata[key] == source.checkpoint.metadata[key]
+    assert check_gguf(tmp_path / "out", read_manifest(tmp_path / "out").variants[0], source) == []
+
+
+def test_calibration_reaches_the_tied_embeddings_and_spares_what_never_runs(tiny, tmp_path):
+    path = export_file(tiny("gemma4"), tmp_path / "out", "rocmfpx-q3", save_imatrix="dat", **LITTLE_DATA)
+    seen = read_imatrix(tmp_path / "out" / "imatrix-Q3_0_ROCMFPX.dat").entries.keys()
+    quantized = {name for name in opened(path).header.tensors if opened(path).format_of(name)}
+    shared = {f"blk.{layer}.attn_{part}.weight" for layer in (4, 5) for part in "kv"}
+    assert quantized - shared - seen == {"per_layer_token_embd.weight"}
+    assert shared < quantized
+    assert check_gguf(path.parent, read_manifest(path.parent).variants[0], open_source(tiny("gemma4"))) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "tensor", "offset", "data", "needs_source", "message"),
+    [
+        ("rocmfpx-q6", "blk.1.ffn_up.weight", 0, b"\x20", False, "has code 32"),
+        ("rocmfp4-fast", "blk.1.ffn_up.weight", 16, b"\x7f", False, "scale is not a valid number"),
+        ("gguf-nvfp4", "token_embd.weight", 0, b"\x00\x7c", False, "scale is not a valid number"),
+        ("gguf-nvfp4", "blk.0.attn_q.scale", 0, bytes(4), False, "not a positive number"),
+        ("gguf-nvfp4", "blk.0.attn_q.scale", 0, np.float32(0.01).tobytes(), True, "q_proj.weight is further"),
+        ("rocmfp4-fast", "output_norm.weight", 0, b"\x01", True, "norm.weight differs"),
+    ],
+)
+def test_damage_is_found(tiny, tmp_path, recipe, tensor, offset, data, needs_source, message):
+    path = export_file(tiny("llama"), tmp_path / "out", recipe, rounding="max")
+    with path.open("r+b") as file:
+        file.seek(opened(path).header.offsets[tensor] + offset)
+        file.write(data)
+    source = open_source(tiny("llama")) if needs_source else None
+    [fault] = check_gguf(path.parent, read_manifest(path.parent).variants[0], source)
+    assert message in fault
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"recipe": "mlp-nvfp4"}, "GGUF files only"),
+        ({"rounding": "gptq"}, "Pass --imatrix"),
+        ({"samples": 4}, "Pass --imatrix"),
+        ({"save_imatrix": "gguf"}, "runs none"),
+        ({"revision": "main"}, "Leave --revision out"),
+        ({"imatrix": {"other.weight": [[1]]}}, "covers none"),
+        ({"imatrix": {"blk.0.ffn_up_exps.weight": [[1] * 256]}}, "256 importances .* needs 768"),
+        ({"imatrix": {"output.weight": [[1] * 256]}, "rounding": "gptq"}, "`weighted` rounding alone"),
+    ],
+)
+def test_options_that_do_not_fit_a_gguf_source_are_refused(tmp_path, options, message):
+    write_moe_source(tmp_path / "moe.gguf")
+    if "imatrix" in options:
+        options = options | {"imatrix": write_imatrix(tmp_path / "imatrix.gguf", options["imatrix"])}
+    with pytest.raises(InputError, match=message):
+        fp4mix.export_model(tmp_path / "moe.gguf", tmp_path / "out", **options)
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_a_quantized_gguf_is_no_source_and_a_source_is_never_replaced(tiny, tmp_path):
+    with pytest.raises(InputError, match="already quantized"):
+        fp4mix.plan_export(export_file(tiny("llama"), tmp_path / "out", "rocmfp4-fast", rounding="max"))
+    plain = export_file(tiny("llama"), tmp_path / "plain", write_recipe(tmp_path, "keep"))
+    with pytest.raises(InputError, match="overlap"):
+        fp4mix.export_model(plain, plain.parent, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "message"),
+    [
+        ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "splits text in a way"),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "splits text in a way"),
+        ("tokenizer.json", {"model": {"type": "Unigram"}}, "only BPE"),
+        ("tokenizer.json", {"model": {"vocab": 3}}, "damaged"),
+        ("tokenizer.json", {"added_tokens": [{"id": 999, "content": "<new>"}]}, "has token 999"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("config.json", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
+        ("config.json", {"rope_scaling": {"type": "dynamic"}}, "rope_type = 'dynamic'"),
+        ("config.json", {"model_type": "mistral"}, "sliding_window = 4096"),
+        ("config.json", {"head_dim": 48}, "do not make heads of 48"),
+    ],
+)
+def test_what_the_file_could_not_express_is_refused(tiny, tmp_path, file, change, message):
+    path = shutil.copytree(tiny("llama"), tmp_path / "source") / file
+    if change:
+        path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    else:
+        path.unlink()
+    with pytest.raises(InputError, match=message):
+        fp4mix.export_model(path.parent, tmp_path / "out", recipe="gguf-nvfp4")
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_an_unknown_tensor_is_not_dropped(tmp_path):
+    source = build(
+        "llama", tmp_path / "source", edit=lambda tensors: tensors.update({"model.extra": np.ones(4)})
+    )
+    with pytest.raises(InputError, match=r"no place for model\.extra"):
+        fp4mix.plan_export(source, recipe="gguf-nvfp4")
+
+
+def test_the_extra_is_named_when_it_is_missing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert fp4mix.plan_export(tiny("llama"), recipe="gguf-nvfp4").output_bytes
+    with pytest.raises(InputError, match=r"fp4mix\[gguf\]"):
+        fp4mix.export_model(tiny("llama"), tmp_path / "out", recipe="gguf-nvfp4")
+
+
+def test_a_hub_model_gives_the_same_file_as_its_folder(tiny, tmp_path, hub):
+    hub.publish("acme/tiny-llama", tiny("llama"))
+    files = [
+        export_file(source, tmp_path / name, "rocmfp4-fast", rounding="max").read_bytes()
+        for name, source in (("local", tiny("llama")), ("hub", "acme/tiny-llama"))
+    ]
+    assert files[0] == files[1]
+
+
+def test_an_export_without_data_imports_no_torch(tiny, tmp_path):
+    script = (
+        "import sys, fp4mix; fp4mix.export_model(*sys.argv[1:], recipe='gguf-nvfp4', rounding='max');"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, tiny("llama"), tmp_path / "out"], check=True)
