@@ -39,10 +39,7 @@ def rehearse(plan: Plan) -> None:
             continue
         reached = {name for step in runner.layer(loader, stage.layer) for name in _matrices(step)}
         for entry in stage.entries:
-            if not entry.format or entry.weight.name in reached:
-                continue
-            # A weight that the model never runs is rounded without data, unless it needs an input scale.
-            if entry.format.input_range or not model.family.never_runs(model.text_config, entry.weight):
+            if entry.format and entry.weight.name not in reached:
                 raise InputError(
                     f"{entry.weight.name} is not used by the layer that the config describes, so calibration "
                     "would never run it. Take config and weights from one version, or keep it as bf16."
