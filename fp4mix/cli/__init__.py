@@ -17,6 +17,7 @@ from fp4mix.cli.export import export
 from fp4mix.cli.output import report_error, show_logs
 from fp4mix.cli.plan import plan
 from fp4mix.cli.recipes import recipes
+from fp4mix.cli.verify import verify
 from fp4mix.errors import Fp4mixError, InputError
 
 _INTERRUPTED = 130
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(export)
 app.command()(plan)
+app.command()(verify)
 app.command("eval")(evaluate)
 app.command()(recipes)
 

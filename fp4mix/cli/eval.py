@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 import fp4mix
 from fp4mix.cli import flags
@@ -12,9 +12,7 @@ from fp4mix.cli.output import print_json, print_table, say, show_progress
 
 
 def evaluate(
-    output: Annotated[
-        str, Argument(metavar="OUT", help="An export, a checkpoint made by ModelOpt, or a GGUF file.")
-    ],
+    output: flags.Quantized,
     source: Annotated[
         str,
         Option("--source", metavar="SOURCE", help="The model that it was made from: a folder or a Hub id."),

@@ -39,3 +39,6 @@ StreamDownload = Annotated[
 ]
 ShardSize = Annotated[str | None, _text("SIZE", "The largest safetensors shard. Default: 5GB.")]
 Variant = Annotated[str | None, _text("NAME", "One preset of a GGUF folder. Default: all.")]
+Quantized = Annotated[
+    str, Argument(metavar="OUT", help="An export, a checkpoint that ModelOpt made, or a GGUF file.")
+]

@@ -17,7 +17,7 @@ from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
 from fp4mix.models.gguf_names import gguf_row_reader
 from fp4mix.models.model import Model
-from fp4mix.models.quantized import QuantizedModel, describe_quantized
+from fp4mix.models.quantized import QuantizedModel, describe_quantized, refuse_other_formats
 from fp4mix.models.weights import RowReader, Weight
 
 if TYPE_CHECKING:
@@ -46,7 +46,9 @@ def gguf_candidate(source: Model, store: FileStore, name: str) -> Candidate:
 def modelopt_candidate(source: Model, store: FileStore, weights_only: bool = False) -> Candidate:
     """A checkpoint for vLLM, made by fp4mix or by ModelOpt."""
     checkpoint = open_checkpoint(store)
-    quantized = describe_quantized(checkpoint, config_in_force(*read_quant_configs(checkpoint), store.label))
+    config = config_in_force(*read_quant_configs(checkpoint), store.label)
+    refuse_other_formats(config, store.label)
+    quantized = describe_quantized(checkpoint, config)
     if fault := next((fault for module in quantized.modules for fault in quantized.faults(module)), None):
         raise InputError(f"{store.label} cannot be scored. {fault} {SEE_VERIFY}")
     ours = quantized.counterparts(source)

@@ -78,11 +78,7 @@ def evaluate_checkpoint(
         scratch = Path(cleanup.enter_context(_scratch_folder(store)))
         model = open_source(source, checked.revision, scratch / "shards" if checked.stream_download else None)
         cleanup.callback(model.checkpoint.store.close)
-        if model.cannot_run:
-            raise InputError(
-                f"{model.checkpoint.store.label} cannot be run: {model.cannot_run}. Score it with the "
-                "program that serves it, such as llama-perplexity."
-            )
+        check_runnable(model)
         candidates = [
             gguf_candidate(model, store, file)
             if file
@@ -92,7 +88,7 @@ def evaluate_checkpoint(
         if checked.cache:
             _make_cache(checked.cache.expanduser())
         text = load_text(checked.text)
-        chunks = _cut(text, model, checked)
+        chunks = cut_text(text, model, checked)
 
         from fp4mix.calibration.devices import choose_device, make_room
         from fp4mix.evaluation.scoring import score
@@ -136,7 +132,15 @@ def _make_cache(folder: Path) -> None:
         ) from None
 
 
-def _cut(text: EvalText, model: Model, options: EvalOptions) -> np.ndarray:
+def check_runnable(model: Model) -> None:
+    if model.cannot_run:
+        raise InputError(
+            f"{model.checkpoint.store.label} cannot be run: {model.cannot_run}. Score it with the program "
+            "that serves it, such as llama-perplexity."
+        )
+
+
+def cut_text(text: EvalText, model: Model, options: EvalOptions) -> np.ndarray:
     from fp4mix.calibration.tokenizer import evaluation_chunks, load_tokenizer
 
     checkpoint, positions = model.checkpoint, model.text_config.get("max_position_embeddings")

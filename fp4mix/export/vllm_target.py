@@ -10,8 +10,11 @@ from pathlib import Path
 from fp4mix.checkpoint.header import lay_out
 from fp4mix.checkpoint.side_files import SideFiles, find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME
+from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.checkpoint.writer import FileLayout
+from fp4mix.export.checks.checkpoint import check_export
+from fp4mix.export.checks.findings import condense
 from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, SOURCE_CARD_NAME, UNHASHED_NAMES
 from fp4mix.export.serve_command import PARSER_FILE, serve_command
 from fp4mix.export.target import Target
@@ -106,7 +109,7 @@ class VllmTarget(Target):
         return list(files)
 
     def verify(self, folder: Path) -> list[str]:
-        return []
+        return condense(check_export(FolderStore(folder), self.plan))
 
     def serve_command(self, folder: Path) -> str:
         return serve_command(folder, str(folder))

@@ -16,20 +16,18 @@ from fp4mix.checkpoint.tensors import StoredTensor
 from fp4mix.errors import InputError
 from fp4mix.models.describe import assign_roles
 from fp4mix.models.model import Model
+from fp4mix.models.shapes import meaning
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.base import Parts
 from fp4mix.quantize.formats import VLLM_FORMATS, VllmFormat
 
 FORMATS = {number_format.algorithm: number_format for number_format in VLLM_FORMATS.values()}
+_KNOWN = ", ".join(FORMATS)
 # vLLM serves these too, and fp4mix has no decoder for them.
 _OTHER_ALGORITHMS = ("FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8", "INT8_PB_WO", "IQ2_XXS", "IQ2_XS", "Q8_0")
-_SCALE_PARTS = ("weight_scale", "weight_scale_2", "input_scale")
-_CACHE_PARTS = ("k_scale", "v_scale", "q_scale")
+SCALE_PARTS = ("weight_scale", "weight_scale_2", "input_scale")
+_SCALES = {*SCALE_PARTS, "k_scale", "v_scale", "q_scale"}
 _ROUTED = re.compile(r"(.*\.experts)\.\d+\.[^.]+")
-_IN_LAYER = re.compile(r".*?\blayers\.\d+\.")
-# The names that transformers and older checkpoints give to one thing.
-_SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_SYNONYMS |= {"router": "gate", "layer": "", "embedding": "embeddings", "embed_tokens": "embeddings"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +82,9 @@ class QuantizedModel:
     def modules(self) -> list[ServedModule]:
         """All that may be quantized, and whatever else is so on disk."""
         groups: dict[str, list[Weight]] = defaultdict(list)
+        family, config = self.model.family, self.model.text_config
         for weight in self.model.weights.values():
-            if not weight.protected:
+            if not (weight.protected or family.never_runs(config, weight)):
                 groups[weight.group].append(weight)
             elif weight.name in self.checkpoint.parts:
                 routed = _ROUTED.fullmatch(weight.module)
@@ -108,7 +107,7 @@ class QuantizedModel:
         if module.conflict:
             yield f"vLLM runs {module.name} as one module, and in {file} {module.conflict}."
         elif module.algorithm and not number_format:
-            yield f"{file} gives {module.name} the quant_algo {module.algorithm}, which vLLM does not know."
+            yield f"{file} gives {module.name} the quant_algo {module.algorithm}, not one of {_KNOWN}."
         elif packed and not number_format:
             yield (
                 f"{module.name} is quantized on disk, and vLLM takes it as unquantized: {file} leaves it "
@@ -121,9 +120,9 @@ class QuantizedModel:
             )
         elif number_format:
             for weight in module.weights:
-                yield from self._part_faults(weight, number_format)
+                yield from self.part_faults(weight, number_format)
 
-    def _part_faults(self, weight: Weight, number_format: VllmFormat) -> Iterator[str]:
+    def part_faults(self, weight: Weight, number_format: VllmFormat) -> Iterator[str]:
         algorithm, parts = number_format.algorithm, self.checkpoint.parts.get(weight.name)
         wanted = number_format.part_specs(weight.rows, weight.columns)
         found = parts["weight"].dtype if parts else weight.dtype
@@ -172,39 +171,30 @@ class QuantizedModel:
         """
         ours = self.model.weights
         found = {name: ours[name] for name in source.weights if name in ours}
-        left = {_meaning(self.model, weight): weight for name, weight in ours.items() if name not in found}
-        for name, weight in source.weights.items():
-            if name not in found and (other := left.get(_meaning(source, weight))):
+        left = {meaning(self.model, name): weight for name, weight in ours.items() if name not in found}
+        for name in source.weights:
+            if name not in found and (other := left.get(meaning(source, name))):
                 found[name] = other
         return found
 
 
-def _meaning(model: Model, weight: Weight) -> tuple[int | None, str]:
-    inner = weight.name.removeprefix(model.prefix) if weight.layer is None else _IN_LAYER.sub("", weight.name)
-    return weight.layer, ".".join(filter(None, (_SYNONYMS.get(word, word) for word in inner.split("."))))
-
-
-def is_scale(name: str) -> bool:
-    return name.rpartition(".")[2] in (*_SCALE_PARTS, *_CACHE_PARTS)
+def refuse_other_formats(config: QuantConfig, label: str) -> None:
+    for algorithm in (config.algorithm, *config.layers.values()):
+        if algorithm in _OTHER_ALGORITHMS:
+            raise InputError(f"{label} holds weights in {algorithm}, and fp4mix reads only {_KNOWN}.")
 
 
 def describe_quantized(stored: Checkpoint, config: QuantConfig) -> QuantizedModel:
     """Holes and mismatches are left for the caller to find."""
-    if other := next(
-        (a for a in (config.algorithm, *config.layers.values()) if a in _OTHER_ALGORITHMS), None
-    ):
-        raise InputError(
-            f"{stored.store.label} holds weights in {other}, and fp4mix decodes only {', '.join(FORMATS)}."
-        )
     tensors, parts = {}, {}
     for name, tensor in stored.tensors.items():
-        if is_scale(name):
+        if name.rpartition(".")[2] in _SCALES:
             continue
         tensors[name], module = tensor, name.removesuffix("weight")
         if not module.endswith("."):
             continue
         scales = {
-            part: stored.tensors[module + part] for part in _SCALE_PARTS if module + part in stored.tensors
+            part: stored.tensors[module + part] for part in SCALE_PARTS if module + part in stored.tensors
         }
         in_blocks = tensor.dtype == "U8" and len(tensor.shape) == 2
         if scales or tensor.dtype == "F8_E4M3" or (in_blocks and module.endswith("_proj.")):

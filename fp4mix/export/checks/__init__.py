@@ -1,0 +1,1 @@
+"""What `verify` checks in a checkpoint for vLLM. Nothing here imports torch."""
