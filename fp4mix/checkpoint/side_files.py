@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fp4mix.checkpoint.fp8_source import Fp8Checkpoint
 from fp4mix.checkpoint.header import read_header
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, PICKLE_SUFFIXES, Checkpoint
 
@@ -42,6 +43,9 @@ def find_side_files(checkpoint: Checkpoint) -> SideFiles:
 
 
 def _is_stale(checkpoint: Checkpoint, name: str) -> bool:
+    if name == "recipe.yaml" and isinstance(checkpoint, Fp8Checkpoint):
+        # llm-compressor's record of the quantization that is being replaced.
+        return True
     if name.endswith(".safetensors") and "/" not in name:
         if name.startswith("consolidated") or NUMBERED_SHARD.search(name):
             return True

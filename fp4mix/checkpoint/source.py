@@ -43,6 +43,10 @@ class Checkpoint:
     def tensor_bytes(self) -> int:
         return sum(tensor.size for tensor in self.tensors.values())
 
+    def stored_size(self, name: str) -> int:
+        """The bytes that this tensor takes in the shards."""
+        return self.tensors[name].size
+
     def files_of(self, name: str) -> tuple[str, ...]:
         """The shards that reading this tensor touches."""
         return (self.tensors[name].file,)

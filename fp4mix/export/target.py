@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from fp4mix.calibration.results import Inputs, Piece
+from fp4mix.checkpoint.fp8_source import Fp8Checkpoint
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
 from fp4mix.recipes.plan import Entry, Plan
+from fp4mix.recipes.schema import Recipe
 
 
 class Target(ABC):
@@ -23,9 +25,24 @@ class Target(ABC):
     tools: tuple[str, ...] = ()
 
     @property
+    def request(self) -> Recipe:
+        """The recipe that was asked for. Under a size budget the plan's is what was chosen for it."""
+        return self.plan.recipe
+
+    def disk_bytes(self, tokens: int) -> int:
+        """The room to set aside for the weights, with this many calibration tokens."""
+        return self.plan.output_bytes
+
+    @property
     def notes(self) -> list[str]:
         """What the user should know before it starts."""
-        return list(self.plan.notes)
+        notes, checkpoint = list(self.plan.notes), self.plan.model.checkpoint
+        if isinstance(checkpoint, Fp8Checkpoint):
+            notes.append(
+                f"{checkpoint.store.label} is FP8, so what stays unquantized is written in 16 bits or more. "
+                "Its BF16 release, if there is one, gives a closer export."
+            )
+        return notes
 
     @property
     def settings(self) -> dict[str, object]:

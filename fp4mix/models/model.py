@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,6 +41,13 @@ class Model:
         for weight in self.weights.values():
             layers[weight.layer].append(weight)
         return layers
+
+    def stored_size(self, weight: Weight) -> int:
+        """Its share of the bytes of the source's tensor."""
+        size = self.checkpoint.stored_size(weight.tensor)
+        if weight.name == weight.tensor:
+            return size
+        return size * weight.parameters // math.prod(self.checkpoint.tensors[weight.tensor].shape)
 
     def read(self, weight: Weight, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Rows of a weight, in the source's dtype."""

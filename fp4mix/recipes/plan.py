@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import get_args
 
-from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
+from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.base import Format, Rounding
@@ -32,10 +32,6 @@ class Entry:
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else self.outputs["weight"].dtype.lower()
-
-    @property
-    def source_size(self) -> int:
-        return self.weight.parameters * DTYPES[self.weight.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -110,7 +106,7 @@ class Plan:
             row = rows.setdefault(key, PlanRow(*key))
             row.tensors += 1
             row.parameters += entry.weight.parameters
-            row.source_bytes += entry.source_size
+            row.source_bytes += self.model.stored_size(entry.weight)
             row.output_bytes += entry.size
         order = get_args(Component)
         table = sorted(rows.values(), key=lambda row: (order.index(row.component), -row.parameters))
