@@ -25,6 +25,8 @@ from fp4mix.recipes.plan import Plan
 if TYPE_CHECKING:
     from fp4mix.calibration.samples import Samples
 
+_CHOICE = "choice of formats"
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -58,18 +60,20 @@ class Job:
         """A hash of each thing that shapes the output, under the name that messages use for it."""
         checkpoint = self.plan.model.checkpoint
         files = {*checkpoint.shards, *self.target.source_files()}
-        recipe = self.plan.recipe.published()
+        recipe = self.target.request.published()
         shaping = {key: recipe[key] for key in recipe.keys() - {"name", "description", "calibration"}}
-        return {
-            "source": _digest([checkpoint.config, {name: checkpoint.store.stamp(name) for name in files}]),
-            "recipe": _digest([shaping, self.target.settings]),
+        chosen = {_CHOICE: digest(self.plan.recipe.published()["rules"])} if "target_size" in recipe else {}
+        return chosen | {
+            "source": digest([checkpoint.config, {name: checkpoint.store.stamp(name) for name in files}]),
+            "recipe": digest([shaping, self.target.settings]),
             "calibration data": self.samples.digest if self.samples else "",
             "version of fp4mix": metadata.version("fp4mix"),
         }
 
     @property
     def fingerprint(self) -> str:
-        return _digest(self.inputs)
+        # The other inputs settle a budget's choice, so a finished job is known without measuring.
+        return digest({name: value for name, value in self.inputs.items() if name != _CHOICE})
 
     def is_finished(self) -> bool:
         """Whether the output already holds this very export."""
@@ -80,7 +84,7 @@ class Job:
         check_destination(self.output, self.source, target, self.target.variant, self.options.overwrite)
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 

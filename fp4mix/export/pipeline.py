@@ -11,6 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from fp4mix.export.fitting import Fitter
 from fp4mix.export.job import Job
 from fp4mix.export.result import ExportResult
 from fp4mix.export.running import RunningJob
@@ -37,7 +38,7 @@ def run_jobs(
         runs = [RunningJob(job, ranks) for job in group]
         with ExitStack() as cleanup:
             try:
-                _open(runs, ranks, cleanup)
+                _open(runs, ranks, cleanup, progress)
                 for together in _grouped(_alive(runs), lambda run: run.first_stage):
                     _run_stages(together, ranks, progress)
                     for run in _alive(together):
@@ -48,10 +49,10 @@ def run_jobs(
                 ranks.announce(error)
                 for run in runs:
                     run.fail(error)
-        for run in runs:
+        for job, run in zip(group, runs, strict=True):
             outcome = run.result or run.failure
             assert outcome
-            yield run.job, outcome
+            yield job, outcome
 
 
 def _shared_pass(job: Job) -> Hashable:
@@ -69,8 +70,9 @@ def _alive(runs: Iterable[RunningJob]) -> list[RunningJob]:
     return [run for run in runs if run.failure is None]
 
 
-def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack) -> None:
+def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress: Progress) -> None:
     held: set[Path] = set()
+    fitter = Fitter(ranks, progress)
 
     def lock(output: Path) -> None:
         if output not in held:
@@ -81,6 +83,7 @@ def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack) -> None:
         with run.guard():
             ranks.from_leader(partial(lock, run.job.output))
             cleanup.callback(run.close)
+            run.job = fitter.fit(run.job, run.workspace.measurements)
             run.open()
     cleanup.callback(runs[0].job.plan.model.checkpoint.store.close)
 

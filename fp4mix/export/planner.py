@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.errors import InputError
+from fp4mix.export.budget import make_budget_target
 from fp4mix.export.gguf.planner import make_gguf_target
 from fp4mix.export.options import PlanOptions
 from fp4mix.export.target import Target
@@ -19,6 +20,8 @@ from fp4mix.recipes.schema import CalibrationSettings, Recipe
 def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
     """The recipe with the flags laid over it."""
     recipe = load_recipe(options.recipe or model.family.default_recipe, model)
+    if options.target_size and not options.recipe:
+        recipe = recipe.model_copy(update={"name": "size-budget", "rules": ()})
     flags = {"data": options.calib, "samples": options.samples, "seq_len": options.seq_len}
     given = {key: value for key, value in flags.items() if value is not None}
     asked = options.rounding or (recipe.rounding if options.recipe else None)
@@ -45,6 +48,8 @@ def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
         raise InputError(
             f"{flag} is for GGUF recipes. Leave it out, or pass such a recipe: `fp4mix recipes`."
         )
+    if recipe.target_size:
+        return make_budget_target(model, recipe, recipe.target_size, options.shard_size)
     plan = plan_vllm(model, recipe)
     notes = list(plan.notes)
     if model.cannot_run and plan.calibrated:

@@ -42,7 +42,7 @@ class Needs:
 def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
     plan = target.plan
     sizes = plan.model.checkpoint.store.sizes
-    disk = plan.output_bytes + sum(sizes[name] for name in target.side_files().values())
+    disk = target.disk_bytes(tokens) + sum(sizes[name] for name in target.side_files().values())
     disk += _CONFIGS_AND_REPORT * len(plan.entries)
     memory = _BYTES_A_WEIGHT * len(plan.entries) + _BYTES_A_THREAD * thread_count()
     if not plan.calibrated:

@@ -164,5 +164,7 @@ class RunningJob:
             self._writer.close()
         # A refusal part-way means a damaged source, and its repair makes this work stale.
         refused = isinstance(self.failure, InputError) and len(self._records) < len(self.job.plan.stages)
+        if self.result or (self._owns_workspace and refused):
+            shutil.rmtree(self.workspace.measurements, ignore_errors=True)
         if self.result or (self._owns_workspace and (refused or not self._records)):
             self.workspace.discard()

@@ -53,6 +53,8 @@ class Workspace:
         # The target's own.
         self.kept = self.folder / "kept"
         self.scratch = self.folder / "scratch"
+        # A size budget's sensitivities, which outlast a fresh start.
+        self.measurements = work_folder(output) / "measurements"
         self._stages = self.folder / "stages"
 
     def create(self) -> None:

@@ -1,0 +1,212 @@
+"""The backward pass, a block at a time, with a meter on every matrix. Call it with gradients off."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fp4mix.calibration.forward import EXPERT_TOKENS, read_routing, run_block
+from fp4mix.calibration.meters import Meter, input_losses
+from fp4mix.calibration.stream import Batch, Stream
+from fp4mix.checkpoint.tensors import row_runs
+from fp4mix.models.blocks import Block, RoutedStep, State, Step
+from fp4mix.models.loader import Loader
+from fp4mix.models.weights import Weight
+from fp4mix.quantize.base import Format, Rounding
+
+_HEAD_ROWS = 2048
+
+
+def input_name(weight: Weight) -> str:
+    """Matrices that share this name share an input scale in vLLM, as the experts of a layer do."""
+    return f"{weight.group}:{weight.split}"
+
+
+class Tally:
+    """The losses of one stage on one rank, by group and format."""
+
+    def __init__(
+        self, formats: Mapping[str, Sequence[Format]], ranges: Mapping[str, float], rounding: Rounding
+    ) -> None:
+        self._formats, self._ranges, self._rounding = formats, ranges, rounding
+        self.losses: dict[str, dict[str, float]] = defaultdict(dict)
+
+    def meter(self, weight: Weight, matrix: Tensor) -> Meter:
+        return Meter(matrix, self._formats.get(weight.group, ()))
+
+    def add_inputs(self, weight: Weight, inputs: Tensor, gradient: Tensor) -> None:
+        if formats := self._formats.get(weight.group):
+            self._add(weight, input_losses(inputs, gradient, formats, self._ranges[input_name(weight)]))
+
+    def add_weights(self, weight: Weight, meter: Meter, amax: float) -> None:
+        self._add(weight, meter.losses(amax, self._rounding))
+
+    def add_whole(self, meters: Mapping[Weight, Meter]) -> None:
+        """Whole matrices, with their fused partners."""
+        amaxes: dict[str, float] = defaultdict(float)
+        for weight, meter in meters.items():
+            amaxes[weight.fused] = max(amaxes[weight.fused], _largest(meter.matrix))
+        for weight, meter in meters.items():
+            self.add_weights(weight, meter, amaxes[weight.fused])
+
+    def _add(self, weight: Weight, losses: Mapping[str, float]) -> None:
+        for name, loss in losses.items():
+            self.losses[weight.group][name] = self.losses[weight.group].get(name, 0.0) + loss
+
+
+def _largest(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(tensor, torch.inf).item()
+
+
+class _Metered(torch.autograd.Function):
+    """A matrix times inputs [samples, positions, width]. The weights' gradient is used and not kept."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Weight, meter: Meter, tally: Tally) -> Tensor:
+        context.save_for_backward(inputs)
+        context.watchers = weight, meter, tally
+        return inputs @ meter.matrix.T
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (inputs,), (weight, meter, tally) = context.saved_tensors, context.watchers
+        for sample in zip(inputs, gradient, strict=True):
+            meter.watch(*sample)
+        input_gradient = gradient @ meter.matrix
+        tally.add_inputs(weight, inputs, input_gradient)
+        return input_gradient, None, None, None
+
+
+def linears_of(block: Block, loader: Loader) -> dict[Weight, nn.Linear]:
+    named = (pair for step in block if isinstance(step, Step) for pair in (step.linears or {}).items())
+    return {loader.weight(name): linear for name, linear in named if linear is not None}
+
+
+def backward_block(stream: Stream, gradient: Stream, block: Block, loader: Loader, tally: Tally) -> None:
+    """Take `gradient` from the block's output to its input, which `stream` holds. That is used up."""
+    # The routed experts need all the tokens at once, so the block is cut before and after them.
+    parts = [list(steps) for _, steps in groupby(block, lambda step: isinstance(step, Step) or id(step))]
+    inputs = [stream]
+    for part in parts[:-1]:
+        inputs.append(inputs[-1].copy())
+        run_block(inputs[-1], part, loader)
+    for part in reversed(parts):
+        if isinstance(part[0], RoutedStep):
+            _through_experts(inputs[-1], gradient, part[0], loader, tally)
+        else:
+            _through_steps(inputs[-1], gradient, cast(list[Step], part), loader, tally)
+        inputs.pop().close()
+
+
+def _through_steps(stream: Stream, gradient: Stream, steps: list[Step], loader: Loader, tally: Tally) -> None:
+    def metered(weight: Weight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        def forward(inputs: Tensor) -> Tensor:
+            outputs = _Metered.apply(inputs, weight, meters[weight], tally)
+            return outputs if bias is None else outputs + bias
+
+        return forward
+
+    def run(batch: Batch, gradients: State) -> None:
+        shape = (batch.samples, batch.length)
+        state = {key: array.read(*batch.span).unflatten(0, shape) for key, array in stream.arrays.items()}
+        leaves = {
+            key: rows.detach().requires_grad_() for key, rows in state.items() if rows.is_floating_point()
+        }
+        state |= leaves
+        with torch.enable_grad():
+            for step in steps:
+                step.run(state)
+        later = {key: gradients.pop(key) for key in list(gradients)}
+        earlier = torch.autograd.grad(
+            [state[key] for key in later], list(leaves.values()), list(later.values()), allow_unused=True
+        )
+        gradients.update({key: rows for key, rows in zip(leaves, earlier, strict=True) if rows is not None})
+
+    linears = linears_of(steps, loader)
+    meters = {weight: tally.meter(weight, linear.weight.detach()) for weight, linear in linears.items()}
+    for weight, linear in linears.items():
+        vars(linear)["forward"] = metered(weight, linear.bias)
+    gradient.advance(run)
+    tally.add_whole(meters)
+    meters.clear()
+
+
+def _through_experts(
+    stream: Stream, gradient: Stream, step: RoutedStep, loader: Loader, tally: Tally
+) -> None:
+    routing = read_routing(stream, len(step.experts))
+    for key in ("expert_input", "shares"):
+        gradient.create(key, like=stream.arrays[key])
+    for number, expert in enumerate(step.experts):
+        if not len(routing.tokens[number]):
+            continue
+        meters = {weight: tally.meter(weight, loader.rows(weight)) for weight in (*expert.ups, expert.down)}
+        chunks = (part[number].split(EXPERT_TOKENS) for part in (routing.tokens, routing.shares))
+        for tokens, shares in zip(*chunks, strict=True):
+            # An expert's tokens pass as one sample. The probes of different samples are independent, so
+            # the terms that mix them have a mean of zero.
+            inputs = stream.arrays["expert_input"].take(tokens)[None].requires_grad_()
+            with torch.enable_grad():
+                inner = step.activate([_Metered.apply(inputs, up, meters[up], tally) for up in expert.ups])
+                outputs = _Metered.apply(inner, expert.down, meters[expert.down], tally)
+            later = gradient.arrays["routed"].take(tokens)
+            (earlier,) = torch.autograd.grad(outputs, inputs, (later * shares[:, None])[None])
+            gradient.arrays["expert_input"].add(tokens, earlier[0])
+            own_place = stream.arrays["chosen"].take(tokens) == number
+            of_share = (later * outputs[0]).sum(1, keepdim=True)
+            gradient.arrays["shares"].add(tokens, own_place * of_share.to(shares.dtype))
+        tally.add_whole(meters)
+    gradient.drop("routed")
+
+
+def probe_head(
+    inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor], Tensor], tally: Tally
+) -> dict[int, Tensor]:
+    """The probe's gradient at the head's inputs, which are [positions, width] by the sample's number.
+
+    With probabilities p and random signs r, the probe is sqrt(p) r - p sum(sqrt(p) r). Its covariance is
+    that of a sampled token's gradient, diag(p) - p p^T, without the heavy tails of rare tokens. The head may
+    be larger than any layer, so it is read in runs of rows, once for the sums and once for the gradient.
+    """
+    head = loader.weight(str(loader.model.head))
+    runs = row_runs(head.rows, 1, _HEAD_ROWS)
+    totals = {number: torch.full_like(rows[:, :1], -torch.inf) for number, rows in inputs.items()}
+    sums = {number: torch.zeros_like(total) for number, total in totals.items()}
+    amax = 0.0
+    for start, stop in runs:
+        matrix = loader.rows(head, start, stop)
+        amax = max(amax, _largest(matrix))
+        for number, rows in inputs.items():
+            logits = finish(rows @ matrix.T)
+            total = torch.logaddexp(totals[number], logits.logsumexp(1, keepdim=True))
+            own = (logits - total).div_(2).exp_().mul_(_signs(number, start, logits)).sum(1, keepdim=True)
+            sums[number], totals[number] = sums[number] * ((totals[number] - total) / 2).exp() + own, total
+    gradients = {number: torch.zeros_like(rows) for number, rows in inputs.items()}
+    for start, stop in runs:
+        meter = tally.meter(head, loader.rows(head, start, stop))
+        for number, rows in inputs.items():
+            outputs = (rows @ meter.matrix.T).requires_grad_()
+            with torch.enable_grad():
+                logits = finish(outputs)
+            roots = (logits - totals[number]).div_(2).exp_()
+            probe = roots * (_signs(number, start, logits) - roots * sums[number])
+            (later,) = torch.autograd.grad(logits, outputs, probe)
+            meter.watch(rows, later)
+            gradients[number].addmm_(later, meter.matrix)
+        tally.add_weights(head, meter, amax)
+    for number, rows in inputs.items():
+        tally.add_inputs(head, rows, gradients[number])
+    return gradients
+
+
+def _signs(sample: int, first_row: int, like: Tensor) -> Tensor:
+    """The same on every device and for any number of ranks."""
+    noise = np.random.default_rng([sample, first_row]).bytes((like.numel() + 7) // 8)
+    bits = np.unpackbits(np.frombuffer(noise, np.uint8), count=like.numel())
+    return torch.from_numpy(bits).to(like.device).view(like.shape).float().mul_(2).sub_(1)
