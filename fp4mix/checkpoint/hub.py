@@ -52,7 +52,8 @@ class HubStore(FileStore):
         self._stamps = {name: stamp for name, (_, stamp) in files.items()}
         self._snapshot = _snapshot_folder(repo_id, self.revision)
         self._own = stream_into / f"hub-{self.revision}" if stream_into else None
-        self._own_is_ready = False
+        # The folders around it that go when they are empty, innermost first. Set once it is ready.
+        self._made: list[Path] = []
         self._file_locks = {name: threading.Lock() for name in files}
         self._lock = threading.Lock()
         self._queue: list[str] = []
@@ -115,11 +116,12 @@ class HubStore(FileStore):
             self._closing.set()
             worker.join(timeout=5)
             self._closing = threading.Event()
-        if self._own is not None and self._own_is_ready:
-            self._own_is_ready = False
+        if self._own is not None and self._made:
             shutil.rmtree(self._own, ignore_errors=True)
             with contextlib.suppress(OSError):
-                self._own.parent.rmdir()
+                for folder in self._made:
+                    folder.rmdir()
+            self._made = []
 
     def _fetch_queued(self) -> None:
         while True:
@@ -156,15 +158,15 @@ class HubStore(FileStore):
     def _prepare_own_folder(self, own: Path) -> None:
         """Clear what a killed run left: half shards, and shards of another commit. Whole ones are reused."""
         with self._lock:
-            if self._own_is_ready:
+            if self._made:
                 return
+            self._made = [own.parent, *(folder for folder in own.parent.parents if not folder.exists())]
             own.mkdir(parents=True, exist_ok=True)
             for folder in own.parent.glob("hub-" + "[0-9a-f]" * 40):
                 if folder != own:
                     shutil.rmtree(folder)
             for partial in own.rglob("*.incomplete"):
                 partial.unlink()
-            self._own_is_ready = True
 
 
 def _stoppable_progress(closing: threading.Event) -> type[tqdm]:

@@ -39,8 +39,8 @@ def hub_errors(repo_id: str, action: str) -> Iterator[None]:
 
 
 def _client_error(error: BaseException | None) -> BaseException | None:
-    """The client wraps some failures: a shard's, a card's, or a request's as a cache miss."""
-    if isinstance(error, RuntimeError | ValueError | errors.LocalEntryNotFoundError):
+    """The client wraps some failures: a shard's, or a request's as a cache miss."""
+    if isinstance(error, RuntimeError | errors.LocalEntryNotFoundError):
         inner = _client_error(error.__cause__)
         if inner is not None:
             return inner

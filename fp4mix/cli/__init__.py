@@ -12,11 +12,13 @@ from typing import Annotated
 
 import typer
 
+from fp4mix.cli.batch import batch
 from fp4mix.cli.eval import evaluate
 from fp4mix.cli.export import export
 from fp4mix.cli.output import report_error, show_logs
 from fp4mix.cli.plan import plan
 from fp4mix.cli.recipes import recipes
+from fp4mix.cli.upload import upload
 from fp4mix.cli.verify import verify
 from fp4mix.errors import Fp4mixError, InputError
 
@@ -29,6 +31,8 @@ app.command()(export)
 app.command()(plan)
 app.command()(verify)
 app.command("eval")(evaluate)
+app.command()(batch)
+app.command()(upload)
 app.command()(recipes)
 
 

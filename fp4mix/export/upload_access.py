@@ -1,0 +1,72 @@
+"""Whether an upload will be allowed, found out before the work that it would publish."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import BadRequestError, HfHubHTTPError
+from huggingface_hub.utils import validate_repo_id
+
+from fp4mix.checkpoint.hub_errors import hub_errors
+from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.export.manifest import CARD_NAME, SourceRecord
+from fp4mix.export.upload_plan import read_remote, read_remote_manifest
+
+
+@contextmanager
+def upload_errors(repo_id: str) -> Iterator[None]:
+    try:
+        with hub_errors(repo_id, "upload to"):
+            yield
+    except (RuntimeError, ValueError) as error:
+        if isinstance(error.__cause__, BadRequestError) and CARD_NAME in str(error):
+            raise InputError(
+                f"Cannot upload to {repo_id}: {error}\nCorrect it, and run the command again."
+            ) from error
+        # Xet's transfers and the large-file protocol report their failures as these.
+        raise Fp4mixError(
+            f"Cannot upload to {repo_id}: {str(error).rstrip('.')}. Run the command again."
+        ) from error
+
+
+def check_repo_id(repo_id: str, source_id: str | None) -> None:
+    with upload_errors(repo_id):
+        validate_repo_id(repo_id)
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repo_id, re.ASCII):
+        raise InputError(f"Cannot upload to {repo_id}: write the repository as OWNER/NAME.")
+    if source_id and repo_id.lower() == source_id.lower():
+        raise InputError(
+            f"{repo_id} is the source, whose weights would be replaced. Choose another repository."
+        )
+
+
+def check_access(api: HfApi, repo_id: str, source: SourceRecord, target: str) -> bool:
+    """Refuses an upload that would be refused. False if only creating the repository can tell.
+
+    The Hub limits how often a token may ask who it is, and one `api` asks once.
+    """
+    with upload_errors(repo_id):
+        account = api.whoami(cache=True)
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise InputError(f"Cannot upload to {repo_id}: the token may only read. Use one that may write.")
+        remote = read_remote(repo_id)
+        if remote.commit is None:
+            # A token need not list its organisations.
+            owners = {owner["name"].lower() for owner in (account, *account.get("orgs", []))}
+            return repo_id.split("/")[0].lower() in owners
+        read_remote_manifest(remote, source, target)
+        try:
+            api.auth_check(repo_id, write=True)
+        except HfHubHTTPError as error:
+            # The repository exists, so this is a mirror without the route, and the upload itself will tell.
+            if error.response.status_code != 404:
+                raise
+    return True
+
+
+def create_repository(repo_id: str, *, private: bool) -> None:
+    with upload_errors(repo_id):
+        HfApi().create_repo(repo_id, private=private, exist_ok=True)
