@@ -31,12 +31,14 @@ every_encoder = pytest.mark.parametrize(
 
 
 def check_encoder(name, rounding, weight, amax):
-    from fp4mix.quantize.gpu import encode_on
+    from fp4mix.quantize.gpu import decode_on, encode_on
 
     importance = random_importance(weight.shape[1]) if rounding == "weighted" else None
     options = {"search": rounding != "max", "importance": importance}
     expected = VLLM_FORMATS[name].encode(weight, amax, **options)
     assert_same_parts(encode_on(DEVICE, VLLM_FORMATS[name], weight, amax, **options), expected)
+    decoded = decode_on(DEVICE, VLLM_FORMATS[name], expected).cpu().numpy()
+    np.testing.assert_array_equal(decoded, VLLM_FORMATS[name].decode(expected))
 
 
 @every_encoder

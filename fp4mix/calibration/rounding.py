@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fp4mix.calibration.results import Piece
+from fp4mix.quantize.base import Format, Parts
 from fp4mix.quantize.feedback import Feedback
+from fp4mix.quantize.formats import VllmFormat
 from fp4mix.recipes.plan import Entry
 
 
@@ -36,16 +38,13 @@ def round_matrices(matrices: Matrices, guide: Feedback | Tensor) -> list[Piece]:
     if isinstance(guide, Feedback):
         results = number_format.encode_with_feedback(matrices.targets, matrices.amaxes, guide)
     else:
-        arrays = (tensor.cpu().numpy() for tensor in (matrices.targets, matrices.amaxes, guide))
-        results = [
-            number_format.encode(rows, float(amax), search=True, importance=importance)
-            for rows, amax, importance in zip(*arrays, strict=True)
-        ]
+        each = zip(matrices.targets, matrices.amaxes.tolist(), guide.cpu().numpy(), strict=True)
+        results = [_search(number_format, rows, amax, importance) for rows, amax, importance in each]
     pieces = []
     for entry, parts, source, target, probe in zip(
         matrices.entries, results, matrices.source, matrices.targets, matrices.probes, strict=True
     ):
-        rounded = _on(source.device, number_format.decode(parts))
+        rounded = _decode(number_format, parts, source.device)
         weight_error = _energy(rounded - source), _energy(source)
         output_error = (
             (_energy((rounded - target) @ probe.T), _energy(target @ probe.T)) if len(probe) else None
@@ -58,11 +57,23 @@ def round_matrices(matrices: Matrices, guide: Feedback | Tensor) -> list[Piece]:
 
 def decode_piece(entry: Entry, piece: Piece, device: torch.device) -> Tensor:
     assert entry.format
-    return _on(device, entry.format.decode(piece.parts))
+    return _decode(entry.format, piece.parts, device)
 
 
-def _on(device: torch.device, array: np.ndarray) -> Tensor:
-    return torch.from_numpy(array).to(device)
+def _search(number_format: Format, rows: Tensor, amax: float, importance: np.ndarray) -> Parts:
+    if rows.is_cuda and isinstance(number_format, VllmFormat):
+        from fp4mix.quantize.gpu import encode_on
+
+        return encode_on(rows.device, number_format, rows, amax, search=True, importance=importance)
+    return number_format.encode(rows.cpu().numpy(), amax, search=True, importance=importance)
+
+
+def _decode(number_format: Format, parts: Parts, device: torch.device) -> Tensor:
+    if device.type == "cuda" and isinstance(number_format, VllmFormat):
+        from fp4mix.quantize.gpu import decode_on
+
+        return decode_on(device, number_format, parts)
+    return torch.from_numpy(number_format.decode(parts)).to(device)
 
 
 def _energy(matrix: Tensor) -> float:

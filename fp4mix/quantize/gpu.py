@@ -1,6 +1,9 @@
-"""`Format.encode` on a CUDA device."""
+"""`Format.encode` and `Format.decode` on a CUDA device."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -10,7 +13,7 @@ from torch import Tensor
 from fp4mix.quantize import gpu_kernels
 from fp4mix.quantize.base import Format, Parts
 from fp4mix.quantize.fp8 import Fp8, fp8_parts, row_scales_for
-from fp4mix.quantize.minifloat import E4M3_MAX, relative_importance, scale_for
+from fp4mix.quantize.minifloat import BLOCK, E4M3_MAX, relative_importance, scale_for
 from fp4mix.quantize.nvfp4 import Nvfp4, global_scale_for, nvfp4_parts
 
 
@@ -40,7 +43,29 @@ def encode_on(
     raise ValueError(f"{number_format.name} has no GPU encoder")
 
 
+def decode_on(device: str | torch.device, number_format: Format, parts: Mapping[str, np.ndarray]) -> Tensor:
+    """The values that `number_format.decode` gives. Only the codes travel to the device."""
+    there = {name: _as_tensor(array).to(device) for name, array in parts.items()}
+    if isinstance(number_format, Nvfp4):
+        steps = there["weight_scale"].float() * there["weight_scale_2"]
+        pairs = _e2m1_pairs(steps.device).index_select(0, there["weight"].flatten().int())
+        return pairs.view(*steps.shape, BLOCK).mul_(steps[:, :, None]).flatten(1)
+    if isinstance(number_format, Fp8):
+        return there["weight"].float().mul_(there["weight_scale"].reshape(-1, 1))
+    raise ValueError(f"{number_format.name} has no GPU decoder")
+
+
+@cache
+def _e2m1_pairs(device: torch.device) -> Tensor:
+    """The two values in each byte."""
+    byte = np.arange(256, dtype=np.uint8)
+    pairs = np.stack([byte & 15, byte >> 4], axis=1).view(ml_dtypes.float4_e2m1fn)
+    return torch.from_numpy(pairs.astype(np.float32)).to(device)
+
+
 def _as_tensor(array: np.ndarray) -> Tensor:
     if array.dtype == ml_dtypes.bfloat16:
         return _as_tensor(array.view(np.int16)).view(torch.bfloat16)
+    if array.dtype == ml_dtypes.float8_e4m3fn:
+        return _as_tensor(array.view(np.uint8)).view(torch.float8_e4m3fn)
     return torch.from_numpy(np.require(array, requirements="W"))
