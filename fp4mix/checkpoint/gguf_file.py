@@ -43,7 +43,7 @@ class GgufFile:
     def read_rows(self, tensor: str, start: int, stop: int) -> np.ndarray:
         """Decoded to F32 if quantized, and else as stored."""
         parts, number_format = self.read_parts(tensor, start, stop), self.format_of(tensor)
-        return number_format.decode(parts) if number_format else parts["weight"]
+        return number_format.decode(parts) if number_format else parts["weight"].copy()
 
 
 def _scale_name(tensor: str) -> str:
