@@ -71,8 +71,6 @@ def make_forks_files(source, programs, chunks, work):
 
 
 def make_our_files(source, chunks, work):
-    if (work / "ours").exists():
-        return
     data = {"calib": str(work / "calibration.jsonl"), "samples": chunks, "seq_len": LENGTH}
     defaults = {"source": str(source), "output": str(work / "ours"), **data}
     jobs = [{"recipe": recipe} for recipe in PRESETS]

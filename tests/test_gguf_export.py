@@ -15,11 +15,9 @@ from fp4mix.checkpoint.gguf_imatrix import Imatrix, Importance, encode_imatrix, 
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.errors import InputError
 from fp4mix.export import encoding
-from fp4mix.export.gguf.checks import check_gguf
-from fp4mix.export.manifest import read_manifest
 from fp4mix.export.sources import open_source
 from tests.support.decode import read_tensors
-from tests.support.gguf_samples import export_file, write_moe_source, write_recipe
+from tests.support.gguf_samples import TEXT, export_file, write_moe_source, write_recipe
 from tests.support.tiny_models import build
 
 LITTLE_DATA = {"samples": 4, "seq_len": 32}
@@ -91,9 +89,9 @@ def test_presets_share_a_folder_and_a_card(tiny, tmp_path):
     assert export_file(
         tiny("llama"), output, "gguf-nvfp4", rounding="max", overwrite=True
     ).read_bytes() != kept.pop(path)
-    card, source = (output / "README.md").read_text(), open_source(tiny("llama"))
+    card = (output / "README.md").read_text()
     assert all(path.read_bytes() == data and path.name in card for path, data in kept.items())
-    assert [check_gguf(output, variant, source) for variant in read_manifest(output).variants] == [[]] * 6
+    assert fp4mix.verify_checkpoint(output, source=tiny("llama")).problems == []
     assert (output / "LICENSE").is_file()
     assert not any(str(tmp_path.parent).encode() in path.read_bytes() for path in output.iterdir())
 
@@ -138,7 +136,7 @@ def test_any_architecture_takes_its_importances_expert_by_expert(tmp_path):
     source = open_source(tmp_path / "moe.gguf")
     for key in source.checkpoint.metadata.keys() - {"general.file_type"}:
         assert file.header.metadata[key] == source.checkpoint.metadata[key]
-    assert check_gguf(tmp_path / "out", read_manifest(tmp_path / "out").variants[0], source) == []
+    assert fp4mix.verify_checkpoint(tmp_path / "out", source=tmp_path / "moe.gguf").problems == []
 
 
 def test_calibration_reaches_the_tied_embeddings_and_spares_what_never_runs(tiny, tmp_path):
@@ -148,7 +146,7 @@ def test_calibration_reaches_the_tied_embeddings_and_spares_what_never_runs(tiny
     shared = {f"blk.{layer}.attn_{part}.weight" for layer in (4, 5) for part in "kv"}
     assert quantized - shared - seen == {"per_layer_token_embd.weight"}
     assert shared < quantized
-    assert check_gguf(path.parent, read_manifest(path.parent).variants[0], open_source(tiny("gemma4"))) == []
+    assert fp4mix.verify_checkpoint(path.parent, source=tiny("gemma4")).problems == []
 
 
 @pytest.mark.parametrize(
@@ -167,9 +165,33 @@ def test_damage_is_found(tiny, tmp_path, recipe, tensor, offset, data, needs_sou
     with path.open("r+b") as file:
         file.seek(opened(path).header.offsets[tensor] + offset)
         file.write(data)
-    source = open_source(tiny("llama")) if needs_source else None
-    [fault] = check_gguf(path.parent, read_manifest(path.parent).variants[0], source)
+    # Away from its manifest, whose hashes would give the damage away.
+    alone = path.rename(tmp_path / path.name)
+    [fault] = fp4mix.verify_checkpoint(alone, source=tiny("llama") if needs_source else None).problems
     assert message in fault
+
+
+def test_a_missing_tensor_is_found(tiny, tmp_path):
+    path = export_file(tiny("llama"), tmp_path / "out", "rocmfp4-fast", rounding="max")
+    (tmp_path / "alone.gguf").write_bytes(path.read_bytes().replace(b"blk.1.attn_v.", b"blk.1.attn_x."))
+    assert fp4mix.verify_checkpoint(tmp_path / "alone.gguf").problems == [
+        "alone.gguf: it lacks blk.1.attn_v.weight."
+    ]
+
+
+def test_a_batch_of_presets_is_scored_and_uploaded_as_one(tiny, tmp_path, hub):
+    defaults = {"source": str(tiny("llama")), "output": "out", **LITTLE_DATA}
+    jobs = [{"recipe": name} for name in ("rocmfpx-q8", "rocmfp4-fast")]
+    (tmp_path / "jobs.yaml").write_text(json.dumps({"defaults": defaults, "jobs": jobs}))
+    fp4mix.run_batch(tmp_path / "jobs.yaml")
+    (tmp_path / "text.txt").write_text(TEXT * 2)
+    test = {"text": tmp_path / "text.txt", "chunks": 2, "chunk_tokens": 64}
+    scores = fp4mix.evaluate_checkpoint(tmp_path / "out", tiny("llama"), **test).variants
+    assert 0 < 20 * scores["Q8_0_ROCMFPX"].kld < scores["Q4_0_ROCMFP4_FAST"].kld
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "KLD" in card and "ROCmFPX fork" in card
+    fp4mix.upload_checkpoint(tmp_path / "out", "acme/tiny-gguf")
+    assert fp4mix.verify_checkpoint("acme/tiny-gguf").problems == []
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS
-from fp4mix.checkpoint.store import FolderStore
+from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs
 from fp4mix.errors import InputError
 from fp4mix.export.encoding import run_in_threads
@@ -30,16 +29,19 @@ _LARGEST_ERROR = 0.6
 _LARGEST_ERROR_OVER_PLAIN = 1.5
 
 
-def check_gguf(folder: Path, variant: Variant, source: Model | None) -> list[str]:
-    """The faults of the variant's model file. With a source, every weight is compared with it."""
-    store, name = FolderStore(folder), next(iter(variant.files))
+def check_gguf(store: FileStore, name: str, variant: Variant | None, source: Model | None) -> list[str]:
+    """The faults of a model file. With a source, every weight is compared with it."""
     if name not in store.sizes:
         return [f"{name} is missing."]
     try:
         file = GgufFile(store, name)
     except InputError as error:
         return [str(error)]
-    faults = [*_metadata_faults(file), *_size_faults(file, variant)]
+    faults = [
+        *_metadata_faults(file),
+        *_missing_tensors(file),
+        *(_size_faults(file, variant) if variant else ()),
+    ]
     faults += filter(
         None, run_in_threads(partial(_tensor_fault, file, tensor) for tensor in file.header.tensors)
     )
@@ -63,6 +65,25 @@ def _metadata_faults(file: GgufFile) -> Iterator[str]:
     tokens, embeddings = header.metadata.get("tokenizer.ggml.tokens"), header.tensors.get("token_embd.weight")
     if tokens and tokens.item_kind is not None and embeddings and len(tokens.value) != embeddings.shape[0]:
         yield f"it has {len(tokens.value):,} tokens and {embeddings.shape[0]:,} embeddings"
+
+
+def _missing_tensors(file: GgufFile) -> Iterator[str]:
+    """Those that every dense Llama and Gemma 4 has."""
+    header, architecture = file.header, file.header.text("general.architecture")
+    if architecture not in ("llama", "gemma4") or header.number(f"{architecture}.expert_count"):
+        return
+    layers = header.number(f"{architecture}.block_count") or 0
+    if not 0 < layers <= len(header.tensors):
+        yield f"it says that it has {layers:,} layers"
+        return
+    keyed = layers - (header.number(f"{architecture}.attention.shared_kv_layers") or 0)
+    modules = ["token_embd", "output_norm"]
+    for layer in range(layers):
+        inside = ["attn_norm", "attn_output", "ffn_norm", "ffn_gate", "ffn_up", "ffn_down"]
+        if f"blk.{layer}.attn_qkv.weight" not in header.tensors:
+            inside += ["attn_q", *["attn_k"] * (layer < keyed), *["attn_v"] * (architecture == "llama")]
+        modules += [f"blk.{layer}.{module}" for module in inside]
+    yield from (f"it lacks {module}.weight" for module in modules if f"{module}.weight" not in header.tensors)
 
 
 def _size_faults(file: GgufFile, variant: Variant) -> Iterator[str]:

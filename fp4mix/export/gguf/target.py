@@ -16,6 +16,7 @@ from fp4mix.calibration.results import Inputs, Piece
 from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS, STRING, UINT32, Field, GgufTensor
 from fp4mix.checkpoint.gguf_imatrix import Imatrix, encode_imatrix, read_imatrix
 from fp4mix.checkpoint.gguf_writer import lay_out_gguf
+from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import DTYPES
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
 from fp4mix.export.gguf.architectures import Constants
@@ -142,7 +143,7 @@ class GgufTarget(Target):
         return [name]
 
     def verify(self, folder: Path) -> list[str]:
-        return check_gguf(folder, read_manifest(folder).variants[0], None)
+        return check_gguf(FolderStore(folder), self._name, read_manifest(folder).variants[0], None)
 
     def serve_command(self, folder: Path) -> str:
         return shlex.join(["llama-server", "--model", str(folder / self._name), "--jinja"])
