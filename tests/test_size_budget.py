@@ -15,6 +15,8 @@ from fp4mix.errors import InputError
 from fp4mix.recipes.budget import Group
 from fp4mix.recipes.budget_solver import choose_formats
 from tests.support.decode import read_tensors
+from tests.support.exports import write_recipe
+from tests.test_distributed import two_ranks
 
 QUICK = {"samples": 2, "seq_len": 24, "rounding": "search"}
 FLAGS = ["--samples", "2", "--seq-len", "24", "--rounding", "search"]
@@ -39,11 +41,6 @@ def model_files(folder):
 def algorithms(folder):
     layers = json.loads((folder / "config.json").read_text())["quantization_config"]["quantized_layers"]
     return {name: layer["quant_algo"] for name, layer in layers.items()}
-
-
-def write_recipe(folder, *rules, **keys):
-    (folder / "mine.yaml").write_text(yaml.safe_dump({"version": 1, "rules": list(rules), **keys}))
-    return folder / "mine.yaml"
 
 
 def smallest_size(source, **options):
@@ -128,7 +125,7 @@ def test_the_bits_go_where_the_damage_would_be(tiny, tmp_path):
     ("kind", "rounding"),
     [
         ("llama", "search"),
-        ("bolt", "gptq"),
+        pytest.param("bolt", "gptq", marks=pytest.mark.slow),
         *(
             pytest.param(kind, "weighted", marks=pytest.mark.slow)
             for kind in ("granitemoe", "gemma4", "qwen2_moe")
@@ -275,11 +272,13 @@ def test_a_batch_measures_once_and_a_finished_one_never(tiny, tmp_path, fitted, 
     assert model_files(tmp_path / str(SIZE)) == model_files(fitted)
     assert file_bytes(tmp_path / "350000") <= 350_000
     written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")}
-    run_batch(tmp_path / "jobs.yaml")
+    skipped = run_batch(tmp_path / "jobs.yaml").jobs[1]
+    assert skipped.output_bytes == sum(array.nbytes for array in read_tensors(fitted).values())
     assert stages.count(0) == 1
     assert {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*")} == written
 
 
+@pytest.mark.slow
 def test_a_streamed_source_is_never_on_disk_whole(tiny, tmp_path, hub):
     source, held = tiny("llama", num_hidden_layers=8, shards=12), []
     hub.publish("acme/tiny", source)
@@ -300,25 +299,8 @@ def test_a_streamed_source_is_never_on_disk_whole(tiny, tmp_path, hub):
 
 @pytest.mark.slow
 def test_two_processes_measure_what_one_does(tiny, tmp_path, fitted):
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    export = [
-        "export",
-        tiny("llama"),
-        tmp_path / "out",
-        *FLAGS,
-        "--device",
-        "cpu",
-        "--target-size",
-        str(SIZE),
-    ]
-    subprocess.run([*launch, "-m", "fp4mix", *export], check=True, timeout=600)
+    ranks = two_ranks("export", tiny("llama"), tmp_path / "out", *FLAGS, "--target-size", str(SIZE))
+    assert [status for _, _, status in ranks] == [0, 0], ranks
     one, two = (
         json.loads((out / "fp4mix-sensitivity.json").read_text())["kld"] for out in (fitted, tmp_path / "out")
     )

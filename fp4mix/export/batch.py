@@ -131,6 +131,10 @@ def _follow_up(job: PlannedJob, result: JobResult, ranks: Ranks, progress: Progr
     """Evaluate, gate and upload an export that is on disk."""
     started, settings, quality = time.monotonic(), job.listed.settings, job.quality
     try:
+        # Under a size budget, the plan made beforehand is only the smallest choice.
+        written = ranks.from_leader(lambda: read_manifest(job.export.output).only(job.export.target.variant))
+        [variant] = written.variants
+        result = replace(result, output_bytes=variant.tensor_bytes, bits_per_weight=variant.bits_per_weight)
         ranks.from_leader(lambda: _name_base_model(job.export))
         if job.evaluation and quality is None:
             quality = evaluate_checkpoint(
