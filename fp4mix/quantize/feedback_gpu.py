@@ -13,15 +13,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4mix.quantize.gpu_kernels import e4m3_code, from_bits, integers_on, launch, to_bits
+from fp4mix.quantize.gpu_kernels import THREADS, e4m3_code, from_bits, integers_on, launch, to_bits
 from fp4mix.quantize.grids import Levels, SearchedScales
 from fp4mix.quantize.minifloat import HIGHEST_SCALE_CODE
 
 if TYPE_CHECKING:
     from fp4mix.quantize.feedback_solver import Panel
 
-_WARPS = 2
-_ROWS = tl.constexpr(32 * _WARPS)
+_ROWS = tl.constexpr(THREADS)
 _HIGHEST_SCALE_CODE = tl.constexpr(HIGHEST_SCALE_CODE)
 
 
@@ -44,7 +43,7 @@ def round_fixed(panel: Panel, levels: Levels, steps: Tensor, offsets: Tensor) ->
 def _run(kernel: Any, panel: Panel, levels: Levels, *arguments: Any) -> None:
     batch, columns, rows = panel.weights.shape
     common = (panel.weights, panel.carried, panel.lower, columns, rows, levels)
-    launch(kernel, (triton.cdiv(rows, _ROWS.value), batch), *common, *arguments, warps=_WARPS)
+    launch(kernel, (triton.cdiv(rows, THREADS), batch), *common, *arguments)
 
 
 @triton.jit

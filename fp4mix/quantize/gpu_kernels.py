@@ -20,15 +20,17 @@ _LOWEST_SCALE_CODE = tl.constexpr(minifloat.LOWEST_SCALE_CODE)
 _UNIT_SCALE_CODE = tl.constexpr(minifloat.UNIT_SCALE_CODE)
 _HIGHEST_SCALE_CODE = tl.constexpr(minifloat.HIGHEST_SCALE_CODE)
 
-# The work of one program.
-NVFP4_BLOCKS = 128
-FP8_WEIGHTS = 2048
+# A program's threads and its work, as tuned on an H100. A search needs more registers for each block.
+THREADS = 64
+_PLAIN_BLOCKS = 128
+_SEARCH_BLOCKS = 32
+_FP8_WEIGHTS = 2048
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, warps: int = 4) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any) -> None:
     """Run on the device of the first argument. A fused multiply-add would round unlike the CPU."""
     with torch.cuda.device_of(first):
-        kernel[grid](first, *arguments, num_warps=warps, enable_fp_fusion=False)
+        kernel[grid](first, *arguments, num_warps=THREADS // 32, enable_fp_fusion=False)
 
 
 @cache
@@ -48,8 +50,9 @@ def encode_nvfp4(weight: Tensor, global_scale: float, importance: Tensor | None)
     scales = weight.new_empty((rows, columns // minifloat.BLOCK), dtype=torch.uint8)
     offsets = () if importance is None else minifloat.SEARCH_OFFSETS
     search = (importance, integers_on(weight.device, offsets), len(offsets))
-    grid = (triton.cdiv(scales.numel(), NVFP4_BLOCKS),)
-    sizes = (scales.numel(), scales.shape[1], NVFP4_BLOCKS)
+    tile = _SEARCH_BLOCKS if offsets else _PLAIN_BLOCKS
+    grid = (triton.cdiv(scales.numel(), tile),)
+    sizes = (scales.numel(), scales.shape[1], tile)
     launch(_encode_nvfp4, grid, _readable(weight), global_scale, words, scales, *search, *sizes)
     return words.view(torch.uint8), scales
 
@@ -58,8 +61,8 @@ def encode_fp8(weight: Tensor, scales: Tensor) -> Tensor:
     """The E4M3 codes as uint8, under one F32 scale or one for each row."""
     codes = weight.new_empty(weight.shape, dtype=torch.uint8)
     run = weight.numel() // scales.numel()
-    grid = (scales.numel() * triton.cdiv(run, FP8_WEIGHTS),)
-    launch(_encode_fp8, grid, _readable(weight), scales, codes, run, FP8_WEIGHTS)
+    grid = (scales.numel() * triton.cdiv(run, _FP8_WEIGHTS),)
+    launch(_encode_fp8, grid, _readable(weight), scales, codes, run, _FP8_WEIGHTS)
     return codes
 
 
