@@ -13,8 +13,10 @@ import signal
 import traceback
 from dataclasses import dataclass
 
-PROMPT = [21 + index * 37 % 360 for index in range(96)]
-NEW_TOKENS = 8
+import numpy as np
+
+PROMPTS = np.random.default_rng(0).integers(21, 384, (15, 12)).tolist()
+NEW_TOKENS = 4
 TIMEOUT_SECONDS = 900
 WARM_MODULES = (
     "vllm.entrypoints.llm",
@@ -40,8 +42,8 @@ class Loaded:
 class Served:
     loaded: Loaded
     kv_scales: dict  # Attention layer -> (cache dtype, k scale, v scale), as its kernel is given them.
-    tokens: list  # The prompt and its greedy continuation.
-    logprobs: list  # Of each token but the first.
+    tokens: list  # Each prompt with its greedy continuation.
+    logprobs: list  # Of each of those tokens but the first.
 
 
 def import_vllm():
@@ -78,9 +80,12 @@ def in_fork(function, *arguments, **keywords):
 
 
 def describe_method(method):
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
     name = type(method).__name__
     if spec := getattr(method, "spec", None):
-        return name, str(spec.weight), str(spec.activation)
+        keys = {key: name for name, key in vars(quant_utils).items() if isinstance(key, quant_utils.QuantKey)}
+        return name, keys[spec.weight], keys.get(spec.activation)
     return name, getattr(getattr(method, "quant_config", None), "quant_method", None)
 
 
@@ -131,7 +136,7 @@ def start_engine(folder, on_load, **options):
         language_model_only=True,
         enforce_eager=True,
         max_model_len=256,
-        max_num_seqs=2,
+        max_num_seqs=len(PROMPTS),
         kv_cache_memory_bytes=32 << 20,
         kernel_config={"enable_jit_warmup": False},
         **options,
@@ -153,10 +158,11 @@ def generate(folder, **options):
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, prompt_logprobs=0, logprobs=0, ignore_eos=True, detokenize=False
     )
-    [result] = engine.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
-    tokens = PROMPT + list(result.outputs[0].token_ids)
-    choices = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-    logprobs = [choice[token].logprob for token, choice in zip(tokens[1:], choices, strict=True)]
+    tokens, logprobs = [], []
+    for result in engine.generate([{"prompt_token_ids": ids} for ids in PROMPTS], sampling, use_tqdm=False):
+        tokens.append([*result.prompt_token_ids, *result.outputs[0].token_ids])
+        places = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        logprobs.append([place[token].logprob for token, place in zip(tokens[-1][1:], places, strict=True)])
     return Served(*engine.apply_model(inspect_model)[0], tokens, logprobs)
 
 
@@ -179,7 +185,7 @@ def load_without_kernels(folder):
 
 
 def serve(folder, **options):
-    """Load the checkpoint, score PROMPT and continue it. `options` are those of `vllm.LLM`."""
+    """Load the checkpoint, score PROMPTS and continue them. `options` are those of `vllm.LLM`."""
     return in_fork(generate, folder, **options)
 
 

@@ -1,0 +1,156 @@
+"""Every family's exports give, in vLLM, the logprobs that their decoded weights give in transformers."""
+
+import re
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.serving.comparison import FP8_NOISE, TIGHT, distance, missing_parameters
+from tests.serving.engine import load, serve
+from tests.support.decode import read_file, read_tensors
+
+pytestmark = pytest.mark.serving
+
+MODELS = {
+    "llama": ("llama", {}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {}),
+    "mistral": ("mistral", {}),
+    "gemma4": ("gemma4", {}),
+    "granitemoe": ("granitemoe", {}),
+    "qwen2_moe": ("qwen2_moe", {}),
+    "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_moe-stacked": ("qwen3_moe", {"stacked": True}),
+    "mixtral": ("mixtral", {}),
+    "nemotron_h": ("nemotron_h", {"mtp": True}),
+    "bolt": ("bolt", {}),
+}
+ALL_NVFP4 = {"rules": [{"match": "*", "format": "nvfp4-w4a16"}]}
+# The mix of `nemotron-bolt`, for models without Mamba layers.
+MIXED = {
+    "rules": [
+        {"component": ["mlp", "experts", "shared_experts"], "format": "nvfp4-w4a16"},
+        {"component": "attention", "format": "fp8"},
+    ],
+    "kv_cache": "fp8",
+}
+
+
+@pytest.fixture(params=MODELS)
+def source(request, tiny):
+    kind, overrides = MODELS[request.param]
+    return tiny(kind, **overrides)
+
+
+def layer_of(name):
+    return int(re.search(r"layers\.(\d+)\.", name)[1])
+
+
+def test_nvfp4_matches_tightly(source, export):
+    out = export(source, ALL_NVFP4)
+    served = serve(out, dtype="float16")
+    assert missing_parameters(served.loaded) == []
+    assert distance(served, source, out) < TIGHT
+    # The bound is fine enough to tell the quantized weights from the original ones.
+    assert distance(served, source) > 5 * TIGHT
+
+
+def test_a_whole_recipe_matches_and_its_kv_scales_reach_attention(source, export):
+    out = export(source, "nemotron-bolt" if source.name in ("tiny-nemotron_h", "tiny-bolt") else MIXED)
+    served = serve(out)
+    assert missing_parameters(served.loaded) == []
+    assert distance(served, source, out) < FP8_NOISE
+
+    stored = {
+        (layer_of(name), name[-7]): float(scale.astype(ml_dtypes.bfloat16))  # vLLM rounds them as it loads.
+        for name, scale in read_tensors(out).items()
+        if name.endswith((".k_scale", ".v_scale"))
+    }
+    assert stored and all(0 < scale < 0.1 for scale in stored.values())
+    in_use = {layer_of(name): scales for name, scales in served.kv_scales.items()}
+    assert in_use == {layer: ("fp8_e4m3", stored[layer, "k"], stored[layer, "v"]) for layer in in_use}
+    assert in_use.keys() == {layer for layer, _ in stored}
+    if source.name == "tiny-gemma4":  # Its last two layers read the caches of the two before them.
+        assert (in_use[4], in_use[5]) == (in_use[2], in_use[3])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "bound"),
+    [
+        (
+            {"rules": [{"component": ["experts", "shared_experts", "attention"], "format": "nvfp4-w4a16"}]},
+            "float16",
+            TIGHT,
+        ),
+        ("nemotron-bolt", "bfloat16", FP8_NOISE),
+    ],
+    ids=["nvfp4", "nemotron-bolt"],
+)
+def test_tensor_parallel_2(tiny, export, recipe, dtype, bound):
+    out = export(tiny("bolt"), recipe)
+    served = serve(out, dtype=dtype, tensor_parallel_size=2)
+    assert missing_parameters(served.loaded) == []
+    assert distance(served, tiny("bolt"), out) < bound
+
+
+@pytest.mark.parametrize(("kind", "shared"), [("bolt", "shared_experts"), ("qwen2_moe", "shared_expert")])
+def test_bf16_routed_experts_beside_an_nvfp4_shared_expert(tiny, export, kind, shared):
+    out = export(tiny(kind), {"rules": [{"match": f"*.{shared}.*", "format": "nvfp4-w4a16"}]})
+    served = serve(out, dtype="float16")
+    methods = served.loaded.methods
+    assert {methods[name][0] for name in methods if name.endswith("routed_experts")} == {
+        "UnquantizedFusedMoEMethod"
+    }
+    assert {methods[name][0] for name in methods if "shared_experts." in name and name.endswith("_proj")} == {
+        "ModelOptLinearMethod"
+    }
+    assert missing_parameters(served.loaded) == []
+    assert distance(served, tiny(kind), out) < TIGHT
+
+
+def damaged_copy(out, folder, pattern, damage):
+    """Apply `damage` to each tensor whose name matches; where it returns None, drop the tensor."""
+    shutil.copytree(out, folder)
+    for path in folder.glob("*.safetensors"):
+        tensors = {
+            name: damage(value) if re.search(pattern, name) else value
+            for name, value in read_file(path).items()
+        }
+        save_file({name: value for name, value in tensors.items() if value is not None}, path)
+    return folder
+
+
+def swap_nibbles(packed):
+    assert packed.dtype == np.uint8
+    return packed << 4 | packed >> 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "pattern"),
+    [
+        ("llama", r"layers\.1\.mlp\.down_proj\.weight$"),
+        ("bolt", r"layers\.1\.mixer\.experts\.2\.down_proj\.weight$"),
+        ("granitemoe", r"layers\.0\.block_sparse_moe\.experts\.1\.up_proj\.weight$"),
+    ],
+    ids=["a linear", "one of Bolt's experts", "one of Granite's experts"],
+)
+def test_one_broken_matrix_fails_the_tight_comparison(tiny, export, tmp_path, kind, pattern):
+    out = export(tiny(kind), ALL_NVFP4)
+    served = serve(damaged_copy(out, tmp_path / "broken", pattern, swap_nibbles), dtype="float16")
+    assert distance(served, tiny(kind), out) > 5 * TIGHT
+
+
+def test_broken_routed_experts_fail_the_whole_recipe_comparison(tiny, export, tmp_path):
+    out = export(tiny("bolt"), "nemotron-bolt")
+    broken = damaged_copy(out, tmp_path / "broken", r"\.experts\.\d+\.\w+\.weight$", swap_nibbles)
+    assert distance(serve(broken), tiny("bolt"), out) > 2 * FP8_NOISE
+
+
+def test_a_missing_scale_is_seen_as_an_unfilled_parameter(tiny, export, tmp_path):
+    pattern = r"layers\.0\.mixer\.out_proj\.input_scale"
+    broken = damaged_copy(export(tiny("bolt"), "nemotron-bolt"), tmp_path / "broken", pattern, lambda _: None)
+    assert missing_parameters(load(broken)) == ["language_model.model.layers.0.mixer.out_proj.input_scale"]
