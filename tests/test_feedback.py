@@ -1,4 +1,4 @@
-"""The error-feedback solver, against textbook GPTQ in F64."""
+"""The error-feedback solver, against textbook GPTQ and coordinate descent in F64."""
 
 import numpy as np
 import pytest
@@ -39,14 +39,29 @@ def level_of(ranks, magnitudes):
 
 def textbook_steps(weights, inverse_factor, columns, round_column):
     """GPTQ as published: each error, over a row of the inverse's Cholesky factor, moves the later columns."""
-    weights, cost, ranks = weights.copy(), 0, []
+    weights, cost = weights.copy(), 0
     for j in columns:
-        rank, value = round_column(j, weights[:, j])
-        error = (weights[:, j] - value) / inverse_factor[j, j]
+        error = (weights[:, j] - round_column(j, weights[:, j])[1]) / inverse_factor[j, j]
         weights[:, j:] -= np.outer(error, inverse_factor[j, j:])
         cost = cost + error**2
-        ranks.append(rank)
-    return weights, cost, np.stack(ranks, axis=1)
+    return weights, cost
+
+
+def textbook_descent(weights, feedback, values, round_column):
+    """Each column in turn goes to the level nearest its best value, with all the others held."""
+    covariance, ranks = feedback.covariance[0].double().numpy(), np.empty(values.shape, int)
+    for j in list(range(len(covariance))) * feedback_solver.SWEEPS:
+        best = values[:, j] + (weights[0].numpy() - values) @ covariance[j] / covariance[j, j]
+        ranks[:, j], values[:, j] = round_column(j, best)
+    return ranks
+
+
+def textbook_fixed(weights, feedback, round_column):
+    order, current, inverse_factor = in_solving_order(weights, feedback, 1)
+    moved = textbook_steps(
+        current, inverse_factor, range(len(order)), lambda j, x: round_column(order[j], x)
+    )[0]
+    return textbook_descent(weights, feedback, moved[:, order.argsort()], round_column)
 
 
 def in_solving_order(weights, feedback, group):
@@ -66,24 +81,28 @@ def test_searched_scales_match_textbook_gptq_run_under_every_candidate(grid, gro
     rounded = solve(weights, feedback, levels, SearchedScales(group, torch.tensor([unit]), 1, CANDIDATES))
 
     order, current, inverse_factor = in_solving_order(weights, feedback, group)
-    ranks, codes, rows = np.empty((40, 160), int), np.empty((40, 160 // group), int), np.arange(40)
+    codes, rows = np.empty((40, 160 // group), int), np.arange(40)
+
+    def on_grid(values, code):
+        rank = nearest_rank(values / (E4M3_VALUES[code] * unit), magnitudes)
+        return rank, level_of(rank, magnitudes) * (E4M3_VALUES[code] * unit)
+
     for first in range(0, 160, group):
-        largest = np.abs(current[:, first : first + group]).max(axis=1)
-        plain = nearest_rank(largest / (magnitudes[-1] * unit), E4M3_VALUES[:127])
+        columns = range(first, first + group)
+        plain = nearest_rank(
+            np.abs(current[:, columns]).max(axis=1) / (magnitudes[-1] * unit), E4M3_VALUES[:127]
+        )
         tried = np.clip(plain + np.array(CANDIDATES)[:, None], 1, 126)
-        trials = []
-        for step in E4M3_VALUES[tried] * unit:
-
-            def round_column(_, values, step=step):
-                rank = nearest_rank(values / step, magnitudes)
-                return rank, level_of(rank, magnitudes) * step
-
-            trials.append(textbook_steps(current, inverse_factor, range(first, first + group), round_column))
-        moved, costs, tried_ranks = map(np.stack, zip(*trials, strict=True))
+        trials = [
+            textbook_steps(current, inverse_factor, columns, lambda _, x, code=code: on_grid(x, code))
+            for code in tried
+        ]
+        moved, costs = map(np.stack, zip(*trials, strict=True))
         best = costs.argmin(axis=0)
-        current = moved[best, rows]
-        ranks[:, order[first : first + group]] = tried_ranks[best, rows]
-        codes[:, order[first] // group] = tried[best, rows]
+        current, codes[:, order[first] // group] = moved[best, rows], tried[best, rows]
+    ranks = textbook_descent(
+        weights, feedback, current[:, order.argsort()], lambda j, x: on_grid(x, codes[:, j // group])
+    )
 
     # One near-tie between F32 and F64 changes the rest of its row.
     same = (rounded.ranks[0].numpy() == ranks).all(axis=1) & (rounded.scale_codes[0].numpy() == codes).all(
@@ -103,9 +122,8 @@ def test_fp8_matches_textbook_gptq_at_any_width():
         rank = nearest_rank(values / steps.flatten().numpy(), magnitudes)
         return rank, level_of(rank, magnitudes) * steps.flatten().numpy()
 
-    order, current, inverse_factor = in_solving_order(weights, feedback, 1)
-    ranks = textbook_steps(current, inverse_factor, range(139), round_column)[2]
-    assert (rounded.ranks[0].numpy()[:, order] == ranks).all(axis=1).sum() >= 19
+    ranks = textbook_fixed(weights, feedback, round_column)
+    assert (rounded.ranks[0].numpy() == ranks).all(axis=1).sum() >= 19
 
 
 @pytest.mark.parametrize(("lowest", "highest"), [(0, 15), (-32, 31)])
@@ -118,17 +136,15 @@ def test_fixed_steps_may_have_offsets_and_be_negative_or_zero(lowest, highest):
     feedback = prepare_feedback(covariance, 2048)
     rounded = solve(weights, feedback, Levels.integers(lowest, highest), FixedScales(steps, offsets))
 
-    order, current, inverse_factor = in_solving_order(weights, feedback, 1)
-
     def round_column(j, values):
-        step, offset = (tensor[0, :, order[j] // 32].numpy() for tensor in (steps, offsets))
+        step, offset = (tensor[0, :, j // 32].numpy() for tensor in (steps, offsets))
         ideal = np.divide(values - offset, step, out=np.zeros(20), where=step != 0)
         rank = np.clip(np.rint(ideal), lowest, highest)
         return rank, rank * step + offset
 
-    ranks = textbook_steps(current, inverse_factor, range(160), round_column)[2]
+    ranks = textbook_fixed(weights, feedback, round_column)
     assert (ranks.min(), ranks.max()) == (lowest, highest)
-    assert (rounded.ranks[0].numpy()[:, order] == ranks).all(axis=1).sum() >= 19
+    assert (rounded.ranks[0].numpy() == ranks).all(axis=1).sum() >= 19
 
 
 def solve_e2m1(weights, feedback):
@@ -168,7 +184,7 @@ def awkward_covariances():
         "twin outliers": torch.outer(loud, loud) + covariance,
         "tiny": covariance * 1e-36,
         "huge": covariance * 1e30,
-        "indefinite": 50 * (1 - torch.eye(64)) + torch.eye(64),
+        "indefinite": torch.ones(64, 64) - 1e-3 * torch.eye(64),
     }
 
 

@@ -1,10 +1,12 @@
 """Round a matrix column by column, each making up for the errors before it (GPTQ, in its LDL form).
 
-torch carries errors from one panel of columns to the next. A kernel does the steps within a panel.
+Sweeps of coordinate descent follow, in which each weight also answers the errors after it. In both, torch
+carries errors from one panel of columns to the next, and a kernel does the steps within a panel.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,9 +16,11 @@ from torch import Tensor
 from fp4mix.quantize.feedback import Factors, Feedback
 from fp4mix.quantize.grids import FixedScales, Levels, SearchedScales
 from fp4mix.quantize.lanes import WIDTH
+from fp4mix.quantize.minifloat import E4M3_VALUES
 
 PANEL = 128
-# Weights solved at once. It bounds the working memory, at about 12 bytes each.
+SWEEPS = 2
+# Weights solved at once. It bounds the working memory, at about 16 bytes each.
 _CPU_WEIGHTS = 2**24
 _GPU_WEIGHTS = 2**28
 
@@ -59,22 +63,29 @@ def solve(
     `feedback` has a covariance for each matrix, or one for all.
     """
     batch, rows, columns = weights.shape
-    searching = isinstance(scales, SearchedScales)
-    group = scales.group if isinstance(scales, SearchedScales) else 1
-    shared = feedback.factors(group)
-    factors = Factors(
-        shared.order.expand(batch, -1), shared.lower.expand(batch, -1, -1), shared.pivots.expand(batch, -1)
-    )
+    groups = columns // scales.group if isinstance(scales, SearchedScales) else 0
     ranks = weights.new_empty(weights.shape, dtype=torch.int8)
-    codes = weights.new_empty((batch, rows, columns // group if searching else 0), dtype=torch.uint8)
+    codes = weights.new_empty((batch, rows, groups), dtype=torch.uint8)
     budget = _GPU_WEIGHTS if weights.is_cuda else _CPU_WEIGHTS
     stride = max(1, budget // (batch * columns * WIDTH)) * WIDTH
     for first in range(0, rows, stride):
-        run = slice(first, min(first + stride, rows))
-        run_ranks, run_codes = _solve_rows(weights, run, factors, levels, scales)
-        _restore(ranks[:, run], run_ranks, factors.order)
-        if searching:
-            _restore(codes[:, run], torch.cat(run_codes, dim=1), factors.order[:, ::group] // group)
+        run = slice(first, first + stride)
+        targets = _rows_last(weights[:, run])
+        if isinstance(scales, SearchedScales):
+            errors, run_codes = _round_searching(targets, feedback.factors(scales.group), levels, scales)
+            _rows_first(run_codes, codes[:, run])
+            values = torch.tensor(E4M3_VALUES, device=weights.device)
+            steps = values[run_codes.int()] * scales.units[:, None, None]
+            offsets = torch.zeros_like(steps)
+        else:
+            steps = _rows_last(scales.steps[:, run])
+            offsets = (
+                torch.zeros_like(steps) if scales.offsets is None else _rows_last(scales.offsets[:, run])
+            )
+            errors = _round_fixed(targets, feedback.factors(1), levels, steps, offsets)
+        for _ in range(SWEEPS):
+            run_ranks = _sweep(targets, errors, feedback.covariance, levels, steps, offsets)
+        _rows_first(run_ranks, ranks[:, run])
     return Rounded(ranks, codes)
 
 
@@ -88,33 +99,66 @@ def _kernels(device: torch.device) -> PanelKernels:
     return feedback_cpu
 
 
-def _solve_rows(
-    weights: Tensor, run: slice, factors: Factors, levels: Levels, scales: SearchedScales | FixedScales
-) -> tuple[Tensor, list[Tensor]]:
-    kernels = _kernels(weights.device)
-    columns = weights.shape[2]
-    errors = _pick(_rows_last(weights[:, run]), factors.order)
-    if isinstance(scales, FixedScales):
-        steps = _rows_last(scales.steps[:, run])
-        offsets = torch.zeros_like(steps) if scales.offsets is None else _rows_last(scales.offsets[:, run])
-        groups = factors.order // (columns // steps.shape[1])
-    ranks, codes = torch.empty_like(errors, dtype=torch.int8), []
-    for start in range(0, columns, PANEL):
+def _panels(errors: Tensor, factors: Factors) -> Iterator[tuple[slice, Panel]]:
+    """Each panel of `errors`, which start as the weights in solving order. The caller rounds it."""
+    lower, pivots = factors.lower.expand(len(errors), -1, -1), factors.pivots.expand(len(errors), -1)
+    for start in range(0, errors.shape[1], PANEL):
         span = slice(start, start + PANEL)
         panel = Panel(
             weights=errors[:, span].contiguous(),
-            carried=factors.lower[:, span, :start] @ errors[:, :start],
-            lower=factors.lower[:, span, span].contiguous(),
-            pivots=factors.pivots[:, span].contiguous(),
+            carried=lower[:, span, :start] @ errors[:, :start],
+            lower=lower[:, span, span].contiguous(),
+            pivots=pivots[:, span].contiguous(),
         )
-        if isinstance(scales, FixedScales):
-            here = groups[:, span]
-            ranks[:, span] = kernels.round_fixed(panel, levels, _pick(steps, here), _pick(offsets, here))
-        else:
-            ranks[:, span], panel_codes = kernels.round_searching(panel, levels, scales)
-            codes.append(panel_codes)
+        yield span, panel
         errors[:, span] = panel.weights
-    return ranks, codes
+
+
+def _round_searching(
+    targets: Tensor, factors: Factors, levels: Levels, scales: SearchedScales
+) -> tuple[Tensor, Tensor]:
+    """The errors and the scale codes, in the order of the targets."""
+    kernels, order = _kernels(targets.device), factors.order.expand(len(targets), -1)
+    errors = _pick(targets, order)
+    codes = torch.cat(
+        [kernels.round_searching(panel, levels, scales)[1] for _, panel in _panels(errors, factors)], dim=1
+    )
+    return _pick(errors, order.argsort(dim=1)), _pick(codes, order[:, :: scales.group].argsort(dim=1))
+
+
+def _round_fixed(targets: Tensor, factors: Factors, levels: Levels, steps: Tensor, offsets: Tensor) -> Tensor:
+    """The errors, in the order of the targets."""
+    kernels, order = _kernels(targets.device), factors.order.expand(len(targets), -1)
+    errors, groups = _pick(targets, order), order // (targets.shape[1] // steps.shape[1])
+    for span, panel in _panels(errors, factors):
+        kernels.round_fixed(panel, levels, _pick(steps, groups[:, span]), _pick(offsets, groups[:, span]))
+    return _pick(errors, order.argsort(dim=1))
+
+
+def _sweep(
+    targets: Tensor, errors: Tensor, covariance: Tensor, levels: Levels, steps: Tensor, offsets: Tensor
+) -> Tensor:
+    """Give each weight in turn its best level, all others held. Updates `errors` and returns the ranks."""
+    batch, columns, _ = targets.shape
+    kernels, ranks = _kernels(targets.device), torch.empty_like(targets, dtype=torch.int8)
+    groups = (torch.arange(columns, device=targets.device) // (columns // steps.shape[1])).expand(batch, -1)
+    energy = covariance.diagonal(dim1=1, dim2=2)
+    for start in range(0, columns, PANEL):
+        span = slice(start, start + PANEL)
+        pulls = (covariance[:, span] / energy[:, span, None]).expand(batch, -1, -1).contiguous()
+        # The kernel adds the pull of the panel's earlier columns, as they are by then.
+        lower = pulls[:, :, span].tril(-1).contiguous()
+        pulls[:, :, span].triu_(1)
+        panel = Panel(
+            targets[:, span].clone(memory_format=torch.contiguous_format),
+            pulls @ errors,
+            lower,
+            energy[:, span].expand(batch, -1).contiguous(),
+        )
+        here = groups[:, span]
+        ranks[:, span] = kernels.round_fixed(panel, levels, _pick(steps, here), _pick(offsets, here))
+        errors[:, span] = panel.weights
+    return ranks
 
 
 def _rows_last(matrices: Tensor) -> Tensor:
@@ -128,16 +172,13 @@ def _rows_last(matrices: Tensor) -> Tensor:
     return transposed
 
 
-def _flat(order: Tensor, length: int) -> Tensor:
-    return (order + length * torch.arange(len(order), device=order.device)[:, None]).flatten()
+def _rows_first(transposed: Tensor, matrices: Tensor) -> None:
+    """Undo `_rows_last`, into `matrices`."""
+    for source, target in zip(transposed, matrices, strict=True):
+        target.copy_(source[:, : len(target)].T)
 
 
 def _pick(transposed: Tensor, order: Tensor) -> Tensor:
-    picked = transposed.flatten(0, 1).index_select(0, _flat(order, transposed.shape[1]))
-    return picked.unflatten(0, order.shape)
-
-
-def _restore(matrices: Tensor, solved: Tensor, order: Tensor) -> None:
-    """Undo `_pick` and `_rows_last`."""
-    for target, source in zip(matrices, _pick(solved, order.argsort(dim=1)), strict=True):
-        target.copy_(source[:, : len(target)].T)
+    """For each matrix, the columns that its row of `order` lists."""
+    starts = transposed.shape[1] * torch.arange(len(order), device=order.device)[:, None]
+    return transposed.flatten(0, 1).index_select(0, (order + starts).flatten()).unflatten(0, order.shape)
