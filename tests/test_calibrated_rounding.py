@@ -1,0 +1,179 @@
+"""`weighted` and `gptq` exports of tiny models, judged by transformers on unseen tokens."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from fp4mix import export_model
+from fp4mix.calibration.passes import CalibrationPass
+from fp4mix.errors import InputError
+from fp4mix.quantize import refit
+from tests.support.bolt_headers import block_settings
+from tests.support.decode import decode, read_tensors
+from tests.support.exports import contents, write_recipe, write_samples
+from tests.support.tiny_models import build, reference_model
+
+IDS = torch.from_numpy(np.random.default_rng(0).integers(20, 384, (40, 128)))
+SEEN, UNSEEN = IDS[:32], IDS[32:]
+NVFP4 = {"component": ["mlp", "experts", "shared_experts"], "format": "nvfp4-w4a16"}
+
+
+def export(source, folder, rounding, rule=NVFP4, samples=SEEN):
+    folder.mkdir()
+    data = write_samples(folder, samples.tolist()) if rounding != "search" else {}
+    recipe = write_recipe(folder, rule)
+    return export_model(source, folder / "out", recipe=recipe, rounding=rounding, **data).output
+
+
+def logit_error(source, output):
+    exact, rounded = (
+        reference_model(source, weights)(UNSEEN, use_cache=False).logits for weights in (None, decode(output))
+    )
+    # The median passes over the few tokens that a router sent elsewhere.
+    return (rounded - exact).square().sum(dim=-1).median().item()
+
+
+def uneven(tensors):
+    """As in a trained model, some inputs are much louder than others, and the embeddings are correlated."""
+    random = np.random.default_rng(1)
+    for name, array in tensors.items():
+        if name.endswith("norm.weight") and array.shape == (128,):
+            array *= np.exp(0.5 * random.standard_normal(128, dtype=np.float32) - 0.25)
+        elif "embed" in name and array.shape == (384, 128):
+            array *= 0.5
+            array += array[:, :12] @ random.standard_normal((12, 128), dtype=np.float32) / 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+def test_each_rounding_beats_the_one_before_and_the_refit_pays(kind, tmp_path, monkeypatch):
+    source = build(kind, tmp_path / "source", edit=uneven, num_hidden_layers=3)
+    search, weighted, gptq = (
+        logit_error(source, export(source, tmp_path / name, name)) for name in ("search", "weighted", "gptq")
+    )
+    monkeypatch.setattr(refit, "LARGEST_SHIFT", 0.0)
+    unfitted = logit_error(source, export(source, tmp_path / "unfitted", "gptq"))
+    assert weighted < 0.95 * search
+    assert unfitted < 0.9 * weighted
+    assert gptq < 0.95 * unfitted
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-dynamic"])
+def test_feedback_helps_fp8_too(name, tmp_path):
+    source = build("llama", tmp_path / "source", edit=uneven)
+    rule = {"component": ["attention", "mlp", "lm_head"], "format": name}
+    plain, gptq = (logit_error(source, export(source, tmp_path / r, r, rule)) for r in ("max", "gptq"))
+    assert gptq < 0.6 * plain
+
+
+def test_the_same_inputs_give_the_same_bytes_and_weights_stay_near_the_source(tiny, tmp_path):
+    source = tiny("qwen2_moe")
+    first, second = (export(source, tmp_path / name, "gptq", samples=SEEN[:8]) for name in "ab")
+    assert contents(first, "*.safetensors") == contents(second, "*.safetensors")
+    original = decode(source)
+    errors = [
+        np.linalg.norm(w - original[name]) / np.linalg.norm(w) for name, w in decode(first).items() if w.any()
+    ]
+    assert 0.05 < max(errors) < 0.15
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides", "components"),
+    [
+        ("llama", {}, ["attention", "mlp"]),
+        # One layer, and nothing rounded before its router, so that the routing is the source's.
+        ("granitemoe", {"num_hidden_layers": 1}, ["experts"]),
+        ("bolt", block_settings("EM", "8x64", top_k=2), ["experts", "shared_experts", "latent", "mamba"]),
+    ],
+)
+def test_later_layers_are_calibrated_on_what_the_written_weights_compute(
+    tiny, tmp_path, monkeypatch, kind, overrides, components
+):
+    source, found = tiny(kind, **overrides), []
+    monkeypatch.setattr(
+        CalibrationPass, "_run_head", lambda self: found.extend(self._tracks[0].stream.rows("hidden"))
+    )
+    output = export(source, tmp_path / "gptq", "gptq", NVFP4 | {"component": components}, SEEN[:4])
+    model, expected = reference_model(source, decode(output)), []
+    model.model.layers[-1].register_forward_hook(lambda _, __, hidden: expected.append(hidden))
+    model(SEEN[:4], use_cache=False)
+    torch.testing.assert_close(torch.cat(found), expected[0].flatten(0, 1), atol=2e-3, rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def starved(tmp_path_factory):
+    """A Bolt layer whose router favours some experts, so that others see a few tokens or none."""
+
+    def edit(tensors):
+        uneven(tensors)
+        name = next(name for name in tensors if name.endswith("e_score_correction_bias"))
+        tensors[name][:] = 40 - np.linspace(0, 0.9, 24)
+        latent = next(name for name in tensors if "fc1_latent" in name)
+        tensors[latent] *= np.exp(np.random.default_rng(2).normal(-0.5, 0.7, (64, 1)))
+
+    folder = tmp_path_factory.mktemp("starved")
+    return build("bolt", folder, edit=edit, **block_settings("E", "24x160", top_k=2))
+
+
+def routed_tokens(output):
+    report = json.loads((output / "fp4mix-report.json").read_text())
+    return np.array(report["variants"][0]["experts"][0]["tokens"])
+
+
+def expert_errors(source, output):
+    """Each expert's output error on all the layer's unseen inputs, whether routed to it or not."""
+    model, inputs = reference_model(source), []
+    latent = model.model.layers[0].mixer.fc1_latent_proj
+    latent.register_forward_hook(lambda _, __, rows: inputs.append(rows.reshape(-1, 64).numpy()))
+    model(UNSEEN, use_cache=False)
+
+    def outputs(weights):
+        names = (f"language_model.backbone.layers.0.mixer.experts.{number}" for number in range(24))
+        pairs = ((weights[f"{name}.up_proj.weight"], weights[f"{name}.down_proj.weight"]) for name in names)
+        return np.stack([np.maximum(inputs[0] @ up.T, 0) ** 2 @ down.T for up, down in pairs])
+
+    return np.square(outputs(decode(output)) - outputs(decode(source))).sum(axis=(1, 2))
+
+
+@pytest.mark.parametrize("rounding", ["gptq", "weighted"])
+def test_an_expert_with_few_tokens_or_none_is_no_worse_than_under_search(starved, tmp_path, rounding):
+    output = export(starved, tmp_path / rounding, rounding, samples=SEEN[:8])
+    tokens = routed_tokens(output)
+    shares = expert_errors(starved, output) / expert_errors(
+        starved, export(starved, tmp_path / "s", "search")
+    )
+    for chosen in (tokens == 0, (tokens > 0) & (tokens < 16), tokens >= 16):
+        assert chosen.sum() >= 2
+    assert shares.max() < 1
+
+
+def test_an_expert_without_tokens_gets_the_widest_input_scale_of_its_layer(starved, tmp_path):
+    rule = {"component": "experts", "format": "nvfp4-w4a4"}
+    output = export(starved, tmp_path / "max", "max", rule, SEEN[:8])
+    stored, idle = read_tensors(output), routed_tokens(output) == 0
+    for matrix in ("up_proj", "down_proj"):
+        names = [
+            f"language_model.backbone.layers.0.mixer.experts.{n}.{matrix}.input_scale" for n in range(24)
+        ]
+        scales = np.array([stored[name].item() for name in names])
+        assert idle.any()
+        assert (scales[idle] == scales[~idle].max()).all()
+
+
+@pytest.mark.parametrize("samples", [SEEN[:1, :1], torch.full((2, 64), 77)], ids=["one token", "one word"])
+def test_degenerate_calibration_data_is_about_as_good_as_none(tiny, tmp_path, samples):
+    source = tiny("granitemoe")
+    search, gptq = (
+        logit_error(source, export(source, tmp_path / r, r, samples=samples)) for r in ("search", "gptq")
+    )
+    assert gptq < 1.15 * search
+
+
+def test_activations_that_overflow_are_refused_by_module(tmp_path):
+    def edit(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 1e30
+
+    with pytest.raises(InputError, match=r"inputs of model\.layers\.1\.mlp\.down_proj"):
+        export(build("llama", tmp_path / "source", edit=edit), tmp_path / "gptq", "gptq", samples=SEEN[:2])
+    assert not (tmp_path / "gptq" / "out").exists()
