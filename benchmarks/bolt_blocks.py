@@ -53,11 +53,12 @@ def write_samples(path, samples, length, vocabulary=131072):
 
 def timed_export(times_file, options):
     """Runs in a process of its own, so that its peak memory is its own."""
+    options = json.loads(options)
+    # CPU time holds up on a busy machine. A GPU's work shows only in the wall time.
+    clock = time.process_time if options["device"] == "cpu" else time.monotonic
     marks = []
-    fp4mix.export_model(
-        **json.loads(options), progress=lambda name, _: marks.append((name, time.monotonic()))
-    )
-    ends = [moment for _, moment in marks[1:]] + [time.monotonic()]
+    fp4mix.export_model(**options, progress=lambda name, _: marks.append((name, clock())))
+    ends = [moment for _, moment in marks[1:]] + [clock()]
     seconds = {name: end - start for (name, start), end in zip(marks, ends, strict=True)}
     Path(times_file).write_text(json.dumps(seconds))
 
@@ -100,9 +101,10 @@ def main():
         stages = json.loads(times.read_text())
         seconds = {name: stages[f"layer {n} of {len(BLOCKS)}"] for n, name in enumerate(BLOCKS.values(), 1)}
         print(f"{rounding}: {usage}; `plan` estimated {estimate / 2**20:,.0f} MiB")
-        print("  " + ", ".join(f"{name} {value:.1f} s" for name, value in seconds.items()))
-        minutes = whole_model_seconds(seconds, args.experts) / 60
-        print(f"  extrapolated to all 88 blocks: {minutes:,.0f} min", flush=True)
+        unit = "CPU-s" if args.device == "cpu" else "s"
+        print("  " + ", ".join(f"{name} {value:.1f} {unit}" for name, value in seconds.items()))
+        whole = whole_model_seconds(seconds, args.experts)
+        print(f"  extrapolated to all 88 blocks: {whole:,.0f} {unit}", flush=True)
 
 
 if __name__ == "__main__":
