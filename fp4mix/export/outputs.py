@@ -31,7 +31,10 @@ def find_manifest(store: FileStore) -> Manifest | None:
 
 
 def find_variants(store: FileStore, manifest: Manifest | None, wanted: str | None) -> dict[str, str | None]:
-    """Each variant's GGUF file by its name, or None for a checkpoint for vLLM. `wanted` may be either."""
+    """Each variant's GGUF file by its name, or None for a checkpoint for vLLM.
+
+    `wanted` is a variant's name, its file's or its recipe's.
+    """
     variants: dict[str, str | None]
     if manifest:
         variants = {
@@ -42,12 +45,14 @@ def find_variants(store: FileStore, manifest: Manifest | None, wanted: str | Non
         variants = {name: name for name in store.sizes if name.endswith(SUFFIX) and "imatrix" not in name}
     else:
         variants = {VLLM_VARIANT: None}
-    if wanted is None and variants:
-        return variants
-    if chosen := {name: file for name, file in variants.items() if wanted in (name, file)}:
-        return chosen
-    if wanted is None:
+    if not variants:
         raise InputError(f"{store.label} holds no model. Pass the folder that `fp4mix export` wrote.")
+    if wanted is None:
+        return variants
+    recipes = {each.name: each.recipe.get("name") for each in (manifest.variants if manifest else ())}
+    for name, file in variants.items():
+        if wanted.lower() in (str(word).lower() for word in (name, file, recipes.get(name)) if word):
+            return {name: file}
     if wanted.endswith(SUFFIX) and wanted in store.sizes:
         return {wanted: wanted}
     raise InputError(f"{store.label} has no variant {wanted!r}. Choose from: {', '.join(variants)}.")

@@ -8,7 +8,6 @@ from typing import Any
 from fp4mix.quantize.formats import VLLM_FORMATS
 from fp4mix.recipes.plan import Plan
 
-HF_QUANT_CONFIG_NAME = "hf_quant_config.json"
 # The release of ModelOpt whose format this is. vLLM refuses any other producer's name.
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 # Without every one of these keys vLLM drops the KV scales and says nothing.

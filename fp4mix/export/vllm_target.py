@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fp4mix.checkpoint.header import lay_out
+from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME
 from fp4mix.checkpoint.side_files import SideFiles, find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME
 from fp4mix.checkpoint.store import FolderStore
@@ -18,7 +19,7 @@ from fp4mix.export.checks.findings import condense
 from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, SOURCE_CARD_NAME, UNHASHED_NAMES
 from fp4mix.export.serve_command import PARSER_FILE, serve_command
 from fp4mix.export.target import Target
-from fp4mix.export.vllm_config import HF_QUANT_CONFIG_NAME, build_configs
+from fp4mix.export.vllm_config import build_configs
 from fp4mix.models import nemotron_h
 from fp4mix.recipes.plan import Plan
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from fp4mix.errors import InputError
 from fp4mix.models import gemma4, llama, moe, nemotron_h, unknown
 from fp4mix.models.family import NOT_LINEAR, Config, Family, Stack
 from fp4mix.models.model import Model
+from fp4mix.models.shapes import missing_tensors
 from fp4mix.models.weights import Weight
 
 FAMILIES: tuple[Family, ...] = (nemotron_h.FAMILY, llama.FAMILY, gemma4.FAMILY, moe.FAMILY)
@@ -28,8 +29,13 @@ _COUNTS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_v
 
 def describe_model(checkpoint: Checkpoint) -> Model:
     model = assign_roles(checkpoint)
-    if model.family is not unknown.FAMILY:
-        _check_complete(model)
+    # vLLM loads a quantized checkpoint with holes in it, so a source with holes must stop here.
+    if missing := missing_tensors(model):
+        more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
+        raise InputError(
+            f"{checkpoint.store.label} lacks {missing[0]}{more}. "
+            f"Download the whole model, with its own {CONFIG_NAME}."
+        )
     return model
 
 
@@ -180,30 +186,3 @@ def _outside_layers(weight: Weight, family: Family, prefix: str) -> Weight:
         return replace(weight, component="lm_head", fused=module, group=module, protected=protected)
     component = "per_layer" if "per_layer" in inner else "other"
     return replace(weight, component=component, protected=_why_not_linear(weight) or _UNKNOWN_REASON)
-
-
-def _check_complete(model: Model) -> None:
-    """vLLM loads a quantized checkpoint with holes in it, so a source with holes must stop here."""
-
-    def refuse(missing: str) -> InputError:
-        label = model.checkpoint.store.label
-        return InputError(f"{label} lacks {missing}. Download the whole model, with its own {CONFIG_NAME}.")
-
-    if model.embeddings is None or model.head is None:
-        raise refuse("its embeddings" if model.embeddings is None else "lm_head.weight")
-    for layer in range(model.layer_count):
-        if not model.layers[layer]:
-            raise refuse(f"{model.layer_prefix(layer)}*")
-        matrices: dict[str, set[int]] = defaultdict(set)
-        count = 0
-        for weight in model.layers[layer]:
-            if weight.expert is not None:
-                inner = weight.name.removeprefix(f"{weight.group}.{weight.expert}.")
-                matrices[f"{weight.group}.{{}}.{inner}"].add(weight.expert)
-                count = max(count, weight.expert + 1)
-            elif weight.component == "router" and len(weight.shape) == 2:
-                count = max(count, weight.rows)
-        for pattern, experts in matrices.items():
-            if len(experts) != count:
-                absent = next(expert for expert in range(count) if expert not in experts)
-                raise refuse(pattern.replace("{}", str(absent)))

@@ -8,6 +8,7 @@ from functools import cache
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.errors import InputError
 from fp4mix.models.model import Model
+from fp4mix.models.shapes import misfits
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.base import Format, PartSpecs
 from fp4mix.quantize.formats import VLLM_FORMATS
@@ -37,6 +38,8 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
     quantized = [entry for entry in entries.values() if entry.format]
     for entry in quantized:
         _check_fit(entry)
+    if faults := misfits(model):
+        raise InputError(f"{faults[0]} Take the config and the weights from one version of the model.")
     kv_scales = _kv_scales(model) if recipe.kv_cache == "fp8" else {}
     static = any(entry.format and entry.format.input_range for entry in quantized)
     return Plan(
