@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from fp4mix.errors import InputError
-from fp4mix.export.job_list import read_job_list
+from fp4mix.export.job_list import EvalSettings, JobSettings, read_job_list
+from fp4mix.export.options import ExportOptions
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -110,3 +111,11 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, message):
 def test_a_wrong_shape_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, text)
+
+
+def test_the_documented_list_reads_and_its_keys_are_all_documented(tmp_path):
+    page = (EXAMPLES.parent / "docs" / "batches.md").read_text()
+    jobs = read(tmp_path, page.split("```yaml")[1].split("```")[0])
+    assert [job.output.name for job in jobs] == ["bolt", *["bolt-e4b-gguf"] * 3]
+    own_keys = {*JobSettings.model_fields, *EvalSettings.model_fields} - ExportOptions.model_fields.keys()
+    assert [key for key in own_keys if f"`{key}`" not in page] == []

@@ -65,6 +65,7 @@ class Quality(Record):
 
 class VariantReport(Record):
     name: str
+    recipe: str | None = None
     # Of the whole model, tensors that were left alone included.
     tensor_bytes: int
     bits_per_weight: float

@@ -140,7 +140,7 @@ def _follow_up(job: PlannedJob, result: JobResult, ranks: Ranks, progress: Progr
             quality = evaluate_checkpoint(
                 job.export.output,
                 settings.source,
-                progress=lambda activity, finished: progress(f"eval of {_name(job)}: {activity}", finished),
+                progress=lambda activity, finished: progress(f"evaluating {activity}", finished),
                 **job.evaluation.model_dump(),
             ).quality
             result = replace(result, status="done", kld=quality.kld, same_top=quality.same_top)

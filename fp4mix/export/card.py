@@ -50,7 +50,10 @@ def record_quality(folder: Path, name: str, quality: Quality) -> None:
     [variant] = manifest.only(name).variants
     report = read_report(folder) or Report(source=manifest.source.name, variants=[])
     entry = report.variant(name) or VariantReport(
-        name=name, tensor_bytes=variant.tensor_bytes, bits_per_weight=variant.bits_per_weight
+        name=name,
+        recipe=variant.recipe.get("name"),
+        tensor_bytes=variant.tensor_bytes,
+        bits_per_weight=variant.bits_per_weight,
     )
     write_report(folder, report.with_variant(entry.model_copy(update={"quality": quality})))
     write_card(folder)

@@ -58,7 +58,9 @@ def _source(manifest: Manifest) -> str:
 
 
 def _label(variant: Variant) -> str:
-    return code(next(iter(variant.files)) if variant.target == "gguf" else variant.name)
+    return code(
+        next(iter(variant.files)) if variant.target == "gguf" else variant.recipe.get("name", variant.name)
+    )
 
 
 def _title(manifest: Manifest) -> list[str]:
@@ -70,7 +72,10 @@ def _title(manifest: Manifest) -> list[str]:
             f"The text model of {_source(manifest)}, quantized for llama.cpp by fp4mix.",
         ]
     summary = f"{_source(manifest)}, quantized for vLLM by fp4mix."
-    return [f"# {name}, {text(first.name)}", f"{summary} {text(first.recipe.get('description', ''))}".strip()]
+    return [
+        f"# {name}, {text(first.recipe.get('name', first.name))}",
+        f"{summary} {text(first.recipe.get('description', ''))}".strip(),
+    ]
 
 
 def _quality(manifest: Manifest, qualities: Qualities) -> list[str]:
