@@ -168,6 +168,7 @@ def test_images_shrink_to_leave_room_for_text_and_are_never_cut(load, tmp_path):
         ({"text": "a", "image": "rows.jsonl"}, "line 1: the image .* cannot be read"),
         ({"text": "a", "image": "http://127.0.0.1/a.png"}, "is not fetched"),
         ({"text": "<image> <image>", "image": "two.png"}, "1 images and 2 places"),
+        ({"caption": "a", "image": "two.png"}, "only: caption, image"),
         ({"input_ids": [1, 2], "image": "two.png"}, "needs `text` or `messages`"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "an image part, but no image"),
     ],

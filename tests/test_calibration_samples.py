@@ -220,7 +220,7 @@ def test_every_sample_gets_one_start_token(load, model):
     assert all(text.rfind("<s>") == 0 for text in decoded(found))
 
 
-def test_the_built_in_corpus_fills_the_default_and_keeps_its_order(load):
+def test_the_built_in_corpus_fills_128_samples_and_keeps_its_order(load):
     found = load("builtin", samples=128, seq_len=512)
     assert [len(sample.input_ids) for sample in found] == [512] * 128
     assert (found.label, found.warnings) == ("builtin", ())

@@ -125,6 +125,8 @@ def _json_records(stream: _JsonStream) -> Records:
 def _table_records(file: TextIO, path: Path, wanted: tuple[str, ...]) -> Records:
     lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS), "")
     above, heading = _find_heading(lines)
+    if not heading:
+        return
     delimiter = next(
         (
             mark

@@ -35,14 +35,15 @@ class ImageEmbedder:
         """The sample's token embeddings [tokens, hidden], with its images in their placeholders."""
         if not sample.images:
             return embeddings
-        features = [
-            self.model.get_image_features(
-                self.layout.patches(picture).to(self.device),
-                torch.tensor([picture.grid], device=self.device),
-                return_dict=True,
-            ).pooler_output[0]
-            for picture in sample.images
-        ]
+        with _quiet():
+            features = [
+                self.model.get_image_features(
+                    self.layout.patches(picture).to(self.device),
+                    torch.tensor([picture.grid], device=self.device),
+                    return_dict=True,
+                ).pooler_output[0]
+                for picture in sample.images
+            ]
         merged = embeddings.clone()
         merged[torch.from_numpy(sample.input_ids == self.layout.token_id)] = torch.cat(features).to(merged)
         return merged
@@ -60,7 +61,8 @@ def _load_vision(checkpoint: Checkpoint) -> Any:
         state[name] = torch.from_numpy(array if array.dtype.kind == "i" else array.astype(np.float32))
     try:
         with _quiet():
-            model, report = transformers.NemotronH_Omni_Reasoning_V3.from_pretrained(
+            wrapper: Any = transformers.NemotronH_Omni_Reasoning_V3
+            model, report = wrapper.from_pretrained(
                 None,
                 config=_vision_config(checkpoint.config),
                 state_dict=state,
@@ -101,7 +103,7 @@ def _vision_config(config: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would report the stand-in's weights as missing."""
+    """transformers would report the stand-in's weights as missing, and warn about its own old names."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -16,6 +16,7 @@ from fp4mix.inputs import parse_json
 IMAGE_MARK = "<image>"
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
+_IMAGE_KEYS = {"image", "images"}
 _EXCHANGE_KEYS = (
     ("prompt", "completion"),
     ("prompt", "response"),
@@ -101,7 +102,9 @@ def _read_row(record: Any, where: str, column: str | None, folder: Path | None) 
         asking["content"] = _missing_marks(images, *(m["content"] for m in messages)) + asking["content"]
         tools = _as_list(given.get("tools", []), "tools")
         return Row(where, messages=tuple(messages), tools=tuple(tools), images=tuple(images))
-    if "text" in given or images:
+    # Beside an image, text under an unknown key is likely its caption.
+    wordy = any(isinstance(given[key], str | list) for key in given.keys() - _IMAGE_KEYS)
+    if "text" in given or (images and ("text" in fields or not wordy)):
         text = _text(given.get("text", ""), "text")
         return Row(where, text=_missing_marks(images, text) + text, images=tuple(images))
     if given and not any(key in fields for key in ("input_ids", "text", *_CONVERSATION_KEYS)):
@@ -116,11 +119,13 @@ def _narrow(fields: dict[str, Any], column: str) -> dict[str, Any]:
     if column not in fields:
         raise ValueError(f"there is no column `{column}`. Choose from: {', '.join(fields)[:200]}.")
     value, kind = fields[column], "text"
+    if column in _IMAGE_KEYS:
+        return {column: value}
     if column in ("input_ids", *_CONVERSATION_KEYS):
         kind = column
     elif isinstance(value, list) and value:
         kind = "input_ids" if isinstance(value[0], int) else "messages"
-    return {key: fields.get(key) for key in ("image", "images", "tools", "attention_mask")} | {kind: value}
+    return {key: fields.get(key) for key in (*_IMAGE_KEYS, "tools", "attention_mask")} | {kind: value}
 
 
 def _text(value: Any, key: str) -> str:

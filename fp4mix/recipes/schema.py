@@ -157,9 +157,9 @@ class Rule(_Section):
 
 
 class CalibrationSettings(_Section):
-    data: str = Field(BUILTIN_DATA, min_length=1)
-    samples: int = Field(128, ge=1, le=MAX_SAMPLES)
-    seq_len: int = Field(512, ge=2, le=MAX_SEQ_LEN)
+    data: str = Field(default=BUILTIN_DATA, min_length=1)
+    samples: int = Field(default=64, ge=1, le=MAX_SAMPLES)
+    seq_len: int = Field(default=512, ge=2, le=MAX_SEQ_LEN)
 
     @field_validator("data", mode="before")
     @classmethod

@@ -4,4 +4,4 @@ rules:
   - component: [mlp, experts, shared_experts]
     format: nvfp4-w4a16
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}
