@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.arrays import Room, TokenArray
+from fp4mix.calibration.arrays import TokenArray
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.blocks import Runner
 from fp4mix.models.loader import Loader
@@ -25,15 +25,12 @@ _CACHED_ELEMENTS = 1 << 18
 
 
 class Head:
-    """A model's last matrix and its inputs. It is held if there is room, and else read in runs."""
+    """A model's last matrix and its inputs. Unless it is held, each use reads it again, in runs."""
 
-    def __init__(self, runner: Runner, loader: Loader, inputs: TokenArray, room: Room) -> None:
+    def __init__(self, runner: Runner, loader: Loader, inputs: TokenArray, hold: bool) -> None:
         self.finish, self._loader, self._inputs = runner.finish_logits, loader, inputs
         self.weight = loader.weight(str(loader.model.head))
-        self._held = None
-        if (size := self.weight.parameters * torch.float32.itemsize) <= room.free_bytes:
-            room.free_bytes -= size
-            self._held = loader.rows(self.weight)
+        self._held = loader.rows(self.weight) if hold else None
 
     def multiply(self, start: int, stop: int, out: Tensor) -> Tensor:
         inputs, out = self._inputs.read(start, stop), out[: stop - start]

@@ -91,11 +91,12 @@ def _measure(
         for turn, candidate in enumerate(candidates)
     ]
     reference = source_states(model, runner, chunks, room, on_source_layer, cache)
-    source = Head(runner, Loader(model, room.device), reference.arrays[FINAL], room)
-    heads = [
-        Head(runner, candidate_loader(model, candidate, room), states.arrays[FINAL], room)
-        for candidate, states in zip(candidates, theirs, strict=True)
-    ]
+    loaders = [Loader(model, room.device), *(candidate_loader(model, each, room) for each in candidates)]
+    held = room.free_bytes // (model.weights[str(model.head)].parameters * torch.float32.itemsize)
+    source, *heads = (
+        Head(runner, loader, states.arrays[FINAL], hold=place < held)
+        for place, (loader, states) in enumerate(zip(loaders, [reference, *theirs], strict=True))
+    )
     next_tokens = chunks[:, scored_positions(chunks.shape[1]).start + 1 :].flatten()
     figures = measure(
         source,

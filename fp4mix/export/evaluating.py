@@ -85,8 +85,9 @@ def evaluate_checkpoint(
             else modelopt_candidate(model, store, checked.weights_only)
             for file in files.values()
         ]
-        if checked.cache:
-            _make_cache(checked.cache.expanduser())
+        is_own = _is_made_from(candidates[0], model)
+        if cache := checked.cache and checked.cache.expanduser():
+            _make_cache(cache)
         text = load_text(checked.text)
         chunks = cut_text(text, model, checked)
 
@@ -94,7 +95,6 @@ def evaluate_checkpoint(
         from fp4mix.evaluation.scoring import score
 
         room = make_room(choose_device(checked.device), scratch)
-        cache = checked.cache and checked.cache.expanduser()
         scores = score(model, candidates, chunks, room, ranks, cache, progress)
         qualities = {
             name: Quality(
@@ -107,7 +107,6 @@ def evaluate_checkpoint(
             )
             for (name, file), figures in zip(files.items(), scores, strict=True)
         }
-        is_own = _is_made_from(candidates[0], model)
         recorded = (
             checked.record and is_own and ranks.from_leader(partial(_record, store, manifest, qualities))
         )
