@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import fp4mix
 from fp4mix.cli import flags
-from fp4mix.cli.output import format_seconds, note, print_json, say, show_progress
+from fp4mix.cli.output import format_seconds, print_json, say, show_progress
 
 
 def export(
@@ -41,8 +41,6 @@ def export(
 
     with show_progress() as progress:
         result = fp4mix.export_model(**options, progress=progress)
-    for warning in result.warnings:
-        note(f"note: {warning}")
     if as_json:
         print_json(result)
         return

@@ -32,7 +32,7 @@ SaveImatrix = Annotated[
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
 TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Let the source's tokenizer or processor run its own code.")
+    bool, Option("--trust-remote-code", help="Let the source's tokenizer run its own code.")
 ]
 StreamDownload = Annotated[
     bool, Option("--stream-download", help="Hold only a few shards of a Hub source on disk at a time.")

@@ -43,6 +43,7 @@ def complete_folder(
     warnings = [*job.warnings, *_starved_experts(job, stages)]
     report = VariantReport(
         name=job.target.variant,
+        recipe=plan.recipe.name,
         tensor_bytes=plan.output_bytes,
         bits_per_weight=plan.bits_per_weight,
         warnings=warnings,
