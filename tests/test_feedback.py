@@ -50,7 +50,7 @@ def textbook_steps(weights, inverse_factor, columns, round_column):
 def textbook_descent(weights, feedback, values, round_column):
     """Each column in turn goes to the level nearest its best value, with all the others held."""
     covariance, ranks = feedback.covariance[0].double().numpy(), np.empty(values.shape, int)
-    for j in list(range(len(covariance))) * feedback_solver.SWEEPS:
+    for j in range(len(covariance)):
         best = values[:, j] + (weights[0].numpy() - values) @ covariance[j] / covariance[j, j]
         ranks[:, j], values[:, j] = round_column(j, best)
     return ranks

@@ -1,6 +1,6 @@
 """Round a matrix column by column, each making up for the errors before it (GPTQ, in its LDL form).
 
-Sweeps of coordinate descent follow, in which each weight also answers the errors after it. In both, torch
+A sweep of coordinate descent follows, in which each weight also answers the errors after it. In both, torch
 carries errors from one panel of columns to the next, and a kernel does the steps within a panel.
 """
 
@@ -19,7 +19,6 @@ from fp4mix.quantize.lanes import WIDTH
 from fp4mix.quantize.minifloat import E4M3_VALUES
 
 PANEL = 128
-SWEEPS = 2
 # Weights solved at once. It bounds the working memory, at about 16 bytes each.
 _CPU_WEIGHTS = 2**24
 _GPU_WEIGHTS = 2**28
@@ -83,9 +82,7 @@ def solve(
                 torch.zeros_like(steps) if scales.offsets is None else _rows_last(scales.offsets[:, run])
             )
             errors = _round_fixed(targets, feedback.factors(1), levels, steps, offsets)
-        for _ in range(SWEEPS):
-            run_ranks = _sweep(targets, errors, feedback.covariance, levels, steps, offsets)
-        _rows_first(run_ranks, ranks[:, run])
+        _rows_first(_sweep(targets, errors, feedback.covariance, levels, steps, offsets), ranks[:, run])
     return Rounded(ranks, codes)
 
 
