@@ -134,7 +134,7 @@ class Stream:
             checksum = 0
             with (folder / key).open("wb") as file:
                 for window in array.windows:
-                    data = array.read(*window).cpu().numpy().data
+                    data = _on_host(array.read(*window)).numpy().data
                     file.write(data)
                     checksum = zlib.crc32(data, checksum)
                 if durable:
@@ -173,3 +173,10 @@ def is_intact(folder: Path) -> bool:
 
 def _own(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor.clone()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """torch reuses pinned memory, and a GPU fills it many times faster than fresh pages."""
+    if not tensor.is_cuda:
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
