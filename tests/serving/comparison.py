@@ -8,7 +8,9 @@ from tests.support.tiny_models import reference_model
 # NVFP4 weights alone, served in F16. What remains is F16 rounding.
 TIGHT = 0.003
 # FP8 inputs and cache too, served in BF16. The plain model rounds neither.
-FP8_NOISE = 0.12
+FP8_NOISE = 0.1
+# 4-bit inputs to the MLPs, which the plain model does not round either.
+FP4_NOISE = 0.15
 
 # Methods as `Loaded` describes them.
 W4A16 = ("ModelOptLinearMethod", "kNvfp4Static", None)
@@ -16,10 +18,10 @@ W4A16_EXPERTS = ("ModelOptNvFp4FusedMoE", "W4A16_NVFP4")
 
 
 def distance(served, source, export=None):
-    """The mean difference in logprob on the median prompt, from the export's weights or else the source's.
+    """A prompt's mean difference in logprob, from the export's decoded weights or else the source's.
 
-    The median, because at a near tie a router picks another expert in 16 bits than in 32, which disturbs the
-    rest of that prompt. A fault disturbs them all.
+    It is the lower quartile over the prompts. At a near tie, rounding makes a router pick another expert,
+    which disturbs the rest of that prompt, whereas a fault in the checkpoint disturbs every prompt.
     """
     import torch
 
@@ -28,11 +30,9 @@ def distance(served, source, export=None):
     logprobs = model(tokens, use_cache=False).logits[:, :-1].log_softmax(-1)
     expected = logprobs.gather(2, tokens[:, 1:, None])[..., 0].numpy()
     by_prompt = np.abs(expected - served.logprobs).mean(axis=1)
-    print(
-        f"distance {np.median(by_prompt):.4f} from the {'export' if export else 'source'}:",
-        by_prompt.round(3),
-    )
-    return float(np.median(by_prompt))
+    quartile = float(np.quantile(by_prompt, 0.25))
+    print(f"distance from the {'export' if export else 'source'} {quartile:.4f}, mean {by_prompt.mean():.4f}")
+    return quartile
 
 
 def missing_parameters(loaded):

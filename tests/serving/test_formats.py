@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.serving.comparison import FP8_NOISE, TIGHT, W4A16, distance, missing_parameters
+from tests.serving.comparison import FP4_NOISE, FP8_NOISE, TIGHT, W4A16, distance, missing_parameters
 from tests.serving.engine import load, serve
 from tests.support.decode import read_tensors
 
@@ -12,6 +12,8 @@ pytestmark = pytest.mark.serving
 W4A4 = ("ModelOptLinearMethod", "kNvfp4Static", "kNvfp4Dynamic")
 FP8 = ("ModelOptLinearMethod", "kFp8StaticTensorSym", "kFp8StaticTensorSym")
 FP8_DYNAMIC = ("ModelOptLinearMethod", "kFp8StaticTokenSym", "kFp8DynamicTokenSym")
+# Marlin, here as on GPUs before Blackwell, leaves the inputs of W4A4 layers in 16 bits.
+WEIGHTS_ONLY = {"dtype": "float16", "linear_backend": "marlin"}
 
 
 def recipe(components, number_format):
@@ -55,14 +57,15 @@ def test_w4a4_linears(tiny, export):
     served = serve(out, dtype="float16")
     assert methods_of(served.loaded, "gate_up_proj", "down_proj") == {W4A4}
     assert missing_parameters(served.loaded) == []
-    # Marlin, here as on GPUs before Blackwell, leaves the inputs in 16 bits.
-    assert distance(served, tiny("llama"), out) < TIGHT
+    # vLLM's emulation rounds the inputs with the calibrated scales.
+    assert 5 * TIGHT < distance(served, tiny("llama"), out) < FP4_NOISE
+    assert distance(serve(out, **WEIGHTS_ONLY), tiny("llama"), out) < TIGHT
 
 
 @EXPERTS
 def test_w4a4_experts(tiny, export, kind, matrices):
     out = export(tiny(kind), "mlp-nvfp4-w4a4")
-    served = serve(out, dtype="float16")
+    served = serve(out, **WEIGHTS_ONLY)
     assert methods_of(served.loaded, "routed_experts") == {("ModelOptNvFp4FusedMoE", "NVFP4")}
     assert missing_parameters(served.loaded) == []
     assert_experts_hold(

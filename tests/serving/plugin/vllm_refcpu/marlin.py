@@ -71,9 +71,14 @@ def silu_and_mul(out, x):
 
 def install():
     from vllm import _custom_ops
+    from vllm.model_executor.kernels import linear
     from vllm.model_executor.kernels.linear.nvfp4 import marlin
     from vllm.model_executor.layers.fused_moe.experts import marlin_moe
+    from vllm.platforms import PlatformEnum
 
+    # For W4A4 linears: vLLM's own emulation, which rounds the inputs, unless Marlin is asked for.
+    kernels = [linear.EmulationNvFp4LinearKernel, linear.MarlinNvFp4LinearKernel]
+    linear._POSSIBLE_NVFP4_KERNELS[PlatformEnum.CPU] = kernels
     marlin.is_fp4_marlin_supported = lambda: True
     marlin_moe.MarlinExpertsBase._supports_current_device = staticmethod(lambda: True)
     marlin_moe.get_marlin_workspace = lambda device: None
