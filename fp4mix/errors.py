@@ -1,4 +1,4 @@
-"""The two failures that users see as a message rather than a traceback."""
+"""The failures that users see as a message rather than a traceback."""
 
 
 class Fp4mixError(Exception):
@@ -7,3 +7,17 @@ class Fp4mixError(Exception):
 
 class InputError(Fp4mixError):
     """The input was refused. The command exits with 2."""
+
+
+class DamagedWeightsError(InputError):
+    """The source's weights need repair, which will make any work done on them stale."""
+
+
+def explain_exhaustion(error: Exception) -> Exception:
+    """Running out of memory as a message with a remedy. Any other error as it is."""
+    # torch's class is known by name, because importing torch takes seconds.
+    if type(error).__name__ == "OutOfMemoryError":
+        return Fp4mixError("The GPU ran out of memory. Free it of other programs, or pass --device cpu.")
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        return Fp4mixError("Out of memory. Close other programs, or use shorter samples.")
+    return error

@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from fp4mix import Fp4mixError, InputError, export_model
+from fp4mix import Fp4mixError, InputError, export_model, plan_export
 from fp4mix.cli import run
 from fp4mix.export import encoding, resources
+from fp4mix.export.job import prepare
+from fp4mix.export.options import ExportOptions
+from fp4mix.export.pipeline import run_jobs
 from fp4mix.export.vllm_target import VllmTarget
 from fp4mix.export.workspace import locked
+from fp4mix.ranks import Ranks
 from tests.support.decode import decode, read_tensors, split_experts
 from tests.support.exports import contents, copy_of, edit_json, write_recipe
 from tests.support.tiny_models import KINDS
@@ -94,12 +98,12 @@ def test_large_matrices_in_runs_and_small_shards_give_the_same_tensors(tiny, tmp
 
 
 @pytest.mark.parametrize("rounding", ["max", "gptq"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, tmp_path, rounding, value):
+@pytest.mark.parametrize(("module", "value"), [("mlp.up_proj", np.inf), ("self_attn.q_proj", np.nan)])
+def test_a_weight_that_is_not_finite_is_refused_by_name(tiny, tmp_path, rounding, module, value):
     def spoil(tensors):
-        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = value
+        tensors[f"model.layers.1.{module}.weight"][3, 5] = value
 
-    with pytest.raises(InputError, match=r"model\.layers\.1\.mlp\.up_proj\.weight holds NaN or Inf"):
+    with pytest.raises(InputError, match=rf"model\.layers\.1\.{module}\.weight holds NaN or Inf"):
         export_model(tiny("llama", edit=spoil), tmp_path / "out", rounding=rounding, samples=2, seq_len=16)
     assert not list(tmp_path.iterdir())
 
@@ -145,6 +149,28 @@ def test_side_files_become_real_identical_files_and_stale_weights_stay_behind(ti
     assert not any(str(tmp_path).encode() in data for data in written.values())
 
 
+def test_a_training_runs_files_and_paths_are_not_published(tiny, tmp_path):
+    source = copy_of(tiny("llama"), tmp_path)
+    edit_json(source / "config.json", lambda config: config.update(_name_or_path=str(tmp_path / "run7")))
+    for name in ("checkpoint-500/config.json", "wandb/latest/notes", "train.log", "trainer_state.json"):
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(str(tmp_path))
+    written = contents(export_model(source, tmp_path / "out", rounding="max").output)
+    assert [name for name, data in written.items() if str(tmp_path).encode() in data] == []
+    assert json.loads(written["config.json"])["_name_or_path"] == "run7"
+    assert run(["verify", str(tmp_path / "out"), "--source", str(source)]) == 0
+
+
+def test_what_a_server_would_miss_is_pointed_out(tiny, tmp_path):
+    source = copy_of(tiny("bolt"), tmp_path)
+    assert not any("lacks" in note or "no tokenizer" in note for note in plan_export(source).notes)
+    for name in ("tokenizer.json", "configuration_nemotron_h_puzzle.py"):
+        (source / name).unlink()
+    notes = " ".join(plan_export(source).notes)
+    assert "has no tokenizer" in notes
+    assert "lacks configuration_nemotron_h_puzzle.py" in notes
+
+
 def test_a_recipe_can_keep_the_sources_parser(tiny, tmp_path):
     recipe = write_recipe(tmp_path, ("*.experts.*", "nvfp4-w4a16"), reasoning_parser="none", rounding="max")
     out = export_model(tiny("bolt"), tmp_path / "out", recipe=recipe).output
@@ -188,6 +214,16 @@ def test_too_little_disk_or_memory_is_found_at_the_start(tiny, tmp_path, monkeyp
     with pytest.raises(InputError, match="of memory, and this machine allows 100"):
         export_model(tiny("llama"), tmp_path / "out", rounding="max")
     assert not list(tmp_path.iterdir())
+
+
+def test_jobs_that_share_a_pass_must_fit_the_disk_together(tiny, tmp_path, monkeypatch):
+    room = int(1.5 * plan_export(tiny("llama"), rounding="max").disk_bytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(room))
+    opened, options = {}, {"source": tiny("llama"), "rounding": "max"}
+    jobs = [prepare(ExportOptions.of(output=tmp_path / name, **options), Ranks(), opened) for name in "ab"]
+    (_, first), (_, second) = run_jobs(jobs, Ranks())
+    assert first.output == tmp_path / "a"
+    assert "With the jobs before it" in str(second)
 
 
 def test_two_runs_cannot_write_one_output(tiny, tmp_path):

@@ -9,6 +9,7 @@ import sys
 import time
 
 import pytest
+import torch
 
 from fp4mix import Fp4mixError, InputError, export_model
 from fp4mix.cli import run
@@ -68,6 +69,38 @@ def test_changed_inputs_are_not_mixed_in(tiny, tmp_path, change):
     assert stages_run(source, out, overwrite=True, **options)[0] == "embeddings"
     export_model(source, tmp_path / "fresh", **options)
     assert contents(out, "*.safetensors") == contents(tmp_path / "fresh", "*.safetensors")
+
+
+def test_a_changed_side_file_is_picked_up_without_starting_again(tiny, tmp_path):
+    source = copy_of(tiny("llama"), tmp_path)
+    interrupted(source, tmp_path / "out", "layer 2", rounding="max")
+    (source / "LICENSE").write_text("amended")
+    assert stages_run(source, tmp_path / "out", rounding="max") == ["layer 2 of 2", "head"]
+    assert (tmp_path / "out" / "LICENSE").read_text() == "amended"
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [(InputError("The token has expired."), "expired"), (torch.OutOfMemoryError(), "--device cpu")],
+)
+def test_a_failure_part_way_keeps_the_finished_layers(tiny, tmp_path, failure, message):
+    def fail(activity, finished):
+        if activity.startswith("layer 2"):
+            raise failure
+
+    with pytest.raises(Fp4mixError, match=message):
+        export_model(tiny("llama"), tmp_path / "out", rounding="max", progress=fail)
+    assert stages_run(tiny("llama"), tmp_path / "out", rounding="max") == ["layer 2 of 2", "head"]
+
+
+def test_work_of_another_number_of_processes_is_not_thrown_away_unasked(tiny, tmp_path):
+    options = write_samples(tmp_path)
+    interrupted(tiny("llama"), tmp_path / "out", "layer 2", **options)
+    [saved] = tmp_path.glob("out.*/*/streams-0-of-1")
+    saved.rename(saved.with_name("streams-0-of-4"))
+    with pytest.raises(InputError, match="shared among 4 processes"):
+        export_model(tiny("llama"), tmp_path / "out", **options)
+    assert saved.with_name("streams-0-of-4").exists()
 
 
 @pytest.mark.parametrize("damaged", ["streams-*/2/quantized/hidden", "files/*.safetensors"])

@@ -126,6 +126,10 @@ BROKEN = {
     "ends inside its header": lambda source: os.truncate(source / SECOND, 100),
     "only 0 bytes": write(SECOND, b""),
     "Git LFS pointer": write(SECOND, POINTER),
+    "tokenizer.json in source is a Git LFS pointer": write("tokenizer.json", POINTER),
+    "has only 6 layers": lambda source: edit_json(
+        source / "config.json", lambda config: config["llm_config"]["block_configs"].pop()
+    ),
     "not a safetensors file": write(SECOND, b"<!DOCTYPE html><title>Sign in</title>"),
     "over the limit of 100": huge_header,
     f"lists {SECOND}, which is missing": lambda source: (source / SECOND).unlink(),

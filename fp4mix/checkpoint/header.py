@@ -17,7 +17,7 @@ _LENGTH_BYTES = 8
 _ALIGNMENT = 8
 # Most headers fit, which saves a second request to the Hub.
 _FIRST_READ = 1 << 17
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 _FETCH_AGAIN = "Download or copy the file again."
 
 
@@ -26,7 +26,7 @@ def read_header(store: FileStore, file: str) -> dict[str, StoredTensor]:
     where = f"{file} in {store.label}"
     file_size = store.sizes[file]
     start = store.read_range(file, 0, min(file_size, _FIRST_READ)) if file_size else b""
-    if start.startswith(_LFS_POINTER):
+    if start.startswith(LFS_POINTER):
         raise InputError(
             f"{where} is a Git LFS pointer, not the weights. Run `git lfs pull` there, or pass the Hub id."
         )

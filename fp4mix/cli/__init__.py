@@ -20,7 +20,7 @@ from fp4mix.cli.plan import plan
 from fp4mix.cli.recipes import recipes
 from fp4mix.cli.upload import upload
 from fp4mix.cli.verify import verify
-from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.errors import Fp4mixError, InputError, explain_exhaustion
 
 _INTERRUPTED = 130
 
@@ -66,8 +66,10 @@ def run(arguments: Sequence[str]) -> int:
     except OSError as error:
         report_error(f"{error}. Check that the path exists, its permissions, and the free space.")
         return 1
-    except MemoryError:
-        report_error("Out of memory. Close other programs, or pass fewer --samples or a shorter --seq-len.")
+    except (MemoryError, RuntimeError) as error:
+        if (explained := explain_exhaustion(error)) is error:
+            raise
+        report_error(str(explained))
         return 1
     return 0
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from fp4mix.calibration.results import Inputs, Piece
 from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import Fp4mixError
 from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
+from fp4mix.export.job import Job
 from fp4mix.export.target import Target
 from fp4mix.export.workspace import StageRecord
 from fp4mix.quantize.minifloat import E4M3_MAX, scale_for
@@ -73,7 +74,7 @@ class Collector:
         if name not in self._ranges or amax > self._ranges[name].amax:
             self._ranges[name] = ActivationRange(name=name, layer=layer, component=component, amax=amax)
 
-    def end_stage(self, stage: Stage, inputs: Mapping[str, str]) -> StageRecord | None:
+    def end_stage(self, stage: Stage, job: Job) -> StageRecord | None:
         """Write the scales, and make sure that nothing planned for the stage was missed."""
         try:
             if not self._writer:
@@ -85,7 +86,8 @@ class Collector:
                 if sum(piece.rows for piece in self._pieces[entry.weight.name]) != entry.weight.rows:
                     raise Fp4mixError(f"{entry.weight.name} was not written whole. This is a bug in fp4mix.")
             return StageRecord(
-                inputs=dict(inputs),
+                inputs=dict(job.inputs),
+                revision=job.source.revision,
                 matrices=[self._matrix_error(entry) for entry in stage.entries if entry.format],
                 experts=self._experts,
                 activations=list(self._ranges.values()),

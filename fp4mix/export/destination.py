@@ -65,7 +65,7 @@ def check_destination(output: Path, source: SourceRecord, target: str, variant: 
         return
     if not (output / MANIFEST_NAME).is_file():
         raise InputError(
-            f"{output} already exists and is not an export of fp4mix, which --overwrite alone may replace. "
+            f"{output} already exists and is not an export of fp4mix, and --overwrite replaces only those. "
             "Choose another output, or remove it yourself."
         )
     if not overwrite:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from fp4mix.calibration.results import Piece
-from fp4mix.checkpoint.tensors import row_runs
+from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
 from fp4mix.export.target import Target
 from fp4mix.models.weights import Weight, finite_magnitude
 from fp4mix.quantize.formats import VllmFormat
@@ -93,7 +93,10 @@ class Encoder:
         return [partial(self._encode_run, *run, amax) for run in runs]
 
     def _copy(self, weight: Weight, start: int, stop: int) -> list[Piece]:
-        return [Piece(weight.name, start, stop - start, {"weight": self._model.read(weight, start, stop)})]
+        rows = self._model.read(weight, start, stop)
+        if weight.must_be_finite and weight.dtype in QUANTIZABLE_DTYPES:
+            finite_magnitude(weight, rows)
+        return [Piece(weight.name, start, stop - start, {"weight": rows})]
 
     def _magnitude(self, entry: Entry, start: int, stop: int) -> float:
         return finite_magnitude(entry.weight, self._model.read(entry.weight, start, stop))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fp4mix.errors import InputError
+from fp4mix.errors import DamagedWeightsError
 from fp4mix.export.budget import SENSITIVITY_NAME, BudgetTarget, Sensitivities, best_within
 from fp4mix.export.job import Job, digest
 from fp4mix.export.resources import check_resources
@@ -65,8 +65,7 @@ class Fitter:
         ranks, plan, groups = self._ranks, job.plan, target.budget.groups
 
         def check() -> str:
-            saved = sum(path.stat().st_size for path in folder.rglob("*"))
-            check_resources(job, saved, ranks.count)
+            check_resources([job], ranks.count)
             return _key(job)
 
         key = ranks.from_leader(check)
@@ -77,8 +76,7 @@ class Fitter:
             kld = measuring.run(
                 digest([key, {group.name: group.formats for group in groups}]), self._progress
             )
-        except InputError:
-            # The source is damaged, and its repair makes this work stale.
+        except DamagedWeightsError:
             shutil.rmtree(folder.parent, ignore_errors=True)
             raise
         rounded = {group: {name: float(f"{x:.5g}") for name, x in own.items()} for group, own in kld.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -57,14 +57,13 @@ class Job:
 
     @cached_property
     def inputs(self) -> Mapping[str, str]:
-        """A hash of each thing that shapes the output, under the name that messages use for it."""
+        """A hash of each thing that shapes the weights, under the name that messages use for it."""
         checkpoint = self.plan.model.checkpoint
-        files = {*checkpoint.shards, *self.target.source_files()}
         recipe = self.target.request.published()
         shaping = {key: recipe[key] for key in recipe.keys() - {"name", "description", "calibration"}}
         chosen = {_CHOICE: digest(self.plan.recipe.published()["rules"])} if "target_size" in recipe else {}
         return chosen | {
-            "source": digest([checkpoint.config, {name: checkpoint.store.stamp(name) for name in files}]),
+            "source": digest([checkpoint.config, self._stamps(checkpoint.shards)]),
             "recipe": digest([shaping, self.target.settings]),
             "calibration data": self.samples.digest if self.samples else "",
             "version of fp4mix": metadata.version("fp4mix"),
@@ -73,7 +72,11 @@ class Job:
     @property
     def fingerprint(self) -> str:
         # The other inputs settle a budget's choice, so a finished job is known without measuring.
-        return digest({name: value for name, value in self.inputs.items() if name != _CHOICE})
+        inputs = {name: value for name, value in self.inputs.items() if name != _CHOICE}
+        return digest([inputs, self._stamps(self.target.source_files())])
+
+    def _stamps(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self.plan.model.checkpoint.store.stamp(name) for name in names}
 
     def is_finished(self) -> bool:
         """Whether the output already holds this very export."""
@@ -108,7 +111,8 @@ def prepare(
     model = opened[key]
     ranks.from_leader(lambda: check_place(output, model.checkpoint.store))
     target = make_target(model, resolve_recipe(model, options), options)
-    # Building the headers finds what the plan does not look at, such as a GGUF file's tokenizer.
+    # These find what the plan does not look at, such as an unfetched file or a GGUF file's tokenizer.
+    target.side_files()
     target.layouts()
     job = Job(options, output, target, None)
     if not may_be_finished:

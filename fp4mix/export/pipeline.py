@@ -79,12 +79,12 @@ def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress
             cleanup.enter_context(locked(output))
             held.add(output)
 
-    for run in runs:
+    for place, run in enumerate(runs):
         with run.guard():
             ranks.from_leader(partial(lock, run.job.output))
             cleanup.callback(run.close)
             run.job = fitter.fit(run.job, run.workspace.measurements)
-            run.open()
+            run.open([earlier.job for earlier in _alive(runs[:place])])
     cleanup.callback(runs[0].job.plan.model.checkpoint.store.close)
 
 

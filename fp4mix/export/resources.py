@@ -16,6 +16,7 @@ from fp4mix.export.destination import nearest_existing
 from fp4mix.export.encoding import thread_count
 from fp4mix.export.job import Job
 from fp4mix.export.target import Target
+from fp4mix.export.workspace import Workspace
 from fp4mix.inputs import format_size
 from fp4mix.recipes.plan import Entry, Plan
 
@@ -28,6 +29,9 @@ _BYTES_A_THREAD, _BYTES_A_WEIGHT = 40 * _MIB, 6000
 _BATCH_COPIES = 8
 # The square matrices that are alive at once while a covariance is factored.
 _COVARIANCE_COPIES = 5
+# Measuring for a size budget holds a layer's weights, their gradient and its squares, and autograd keeps
+# this many copies of the widest output for one sample.
+_MEASURING_COPIES, _AUTOGRAD_COPIES = 3, 16
 _CONFIGS_AND_REPORT = 1000
 
 
@@ -55,7 +59,10 @@ def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
     # The residual stream, a branch's input and its inner activations are held together.
     activations = column * (2 * hidden + widest)
     held = min(activations // processes, CPU_ACTIVATION_BYTES)
-    memory += _TORCH_PROCESS + held + max(_layer_memory(plan, layer) for layer in layers)
+    peaks = [_layer_memory(plan, layer) for layer in layers]
+    if target.request.target_size:
+        peaks += [_measuring_memory(plan, layer) for layer in layers]
+    memory += _TORCH_PROCESS + held + max(peaks)
     # The residual stream is saved after each layer, and the copy before it stays until that is safe.
     return Needs(memory, disk + (activations if held < activations // processes else 0) + 2 * column * hidden)
 
@@ -74,6 +81,14 @@ def _layer_memory(plan: Plan, entries: Sequence[Entry]) -> int:
     return _F32 * values
 
 
+def _measuring_memory(plan: Plan, entries: Sequence[Entry]) -> int:
+    dense = [entry.weight for entry in _dense(entries)]
+    outputs = plan.recipe.calibration.seq_len * max((weight.rows for weight in dense), default=0)
+    return _F32 * (
+        _MEASURING_COPIES * sum(weight.parameters for weight in dense) + _AUTOGRAD_COPIES * outputs
+    )
+
+
 def memory_limit() -> int:
     """The machine's memory, or its container's share."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -83,29 +98,36 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def check_resources(job: Job, already_written: int, processes: int) -> None:
-    needs = estimate_needs(job.target, job.samples.tokens if job.samples else 0, processes)
-    # The ranks on this machine share its memory.
-    memory = needs.memory * int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if memory > (limit := memory_limit()):
+def check_resources(jobs: Sequence[Job], processes: int) -> None:
+    """Refuse unless the memory holds the last job, and the disks hold them all."""
+    needs = [estimate_needs(job.target, job.samples.tokens if job.samples else 0, processes) for job in jobs]
+    # Each rank on this machine takes its own memory, and streams its own shards.
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if (memory := needs[-1].memory * local_ranks) > (limit := memory_limit()):
         raise InputError(
             f"The export needs about {format_size(memory)} of memory, and this machine allows "
             f"{format_size(limit)}. Pass --rounding search, which needs far less, or start fewer processes."
         )
-    checkpoint = job.plan.model.checkpoint
-    wanted = [(job.output.parent, needs.disk - already_written)]
+    wanted = [
+        (job.output.parent, max(0, need.disk - Workspace(job.output, job.target.variant).used_bytes()))
+        for job, need in zip(jobs, needs, strict=True)
+    ]
     advice = "Free some space, or choose another output."
-    if downloads := checkpoint.store.download_room(checkpoint.shards):
-        wanted.append(downloads)
-        if downloads[1] and not job.options.stream_download:
-            advice = "Free some space, or pass --stream-download to hold only a few source shards at a time."
+    for checkpoint, streamed in {
+        job.plan.model.checkpoint: job.options.stream_download for job in jobs
+    }.items():
+        if downloads := checkpoint.store.download_room(checkpoint.shards):
+            wanted.append((downloads[0], downloads[1] * (local_ranks if streamed else 1)))
+            if downloads[1] and not streamed:
+                advice = "Free some space, or pass --stream-download to hold only a few shards at a time."
     totals: Counter[int] = Counter()
     for path, size in wanted:
         folder = nearest_existing(path)
         disk = folder.stat().st_dev
         totals[disk] += size
         if totals[disk] > (free := shutil.disk_usage(folder).free):
+            who = "The export needs" if len(jobs) == 1 else "With the jobs before it, this one needs"
             raise InputError(
-                f"The export needs {format_size(totals[disk])} on the disk of {folder}, which has "
+                f"{who} {format_size(totals[disk])} on the disk of {folder}, which has "
                 f"{format_size(free)} free. {advice}"
             )

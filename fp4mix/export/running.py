@@ -6,13 +6,13 @@ import errno
 import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fp4mix.checkpoint.writer import TensorWriter
-from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.export.collector import Collector
 from fp4mix.export.destination import publish
 from fp4mix.export.encoding import Encoder
@@ -61,22 +61,25 @@ class RunningJob:
                 f"There is no room left for {self.job.output}: {error.strerror}. Free some space and run the "
                 "same command again, which goes on from the last finished layer."
             )
-        self.failure = self.failure or error
+        self.failure = self.failure or explain_exhaustion(error)
 
     def streams(self, stages: int) -> Path:
         return self.workspace.streams(stages, self._ranks.index, self._ranks.count)
 
-    def open(self) -> None:
-        """Find where an earlier run stopped, and open the files. The output must be locked."""
+    def open(self, beside: Sequence[Job]) -> None:
+        """Find where an earlier run stopped, and open the files. The output must be locked.
+
+        `beside` are the jobs that will fill the disk at the same time.
+        """
         job, ranks = self.job, self._ranks
         done = ranks.from_leader(self._read_progress)
+        ranks.from_leader(lambda: check_resources([*beside, job], ranks.count))
         if job.samples and 0 < done < len(job.plan.stages):
             from fp4mix.calibration.passes import can_resume
 
             if not all(ranks.from_all(lambda: can_resume(job.plan, self.streams(done)))):
-                _log.warning(
-                    "The saved activations are damaged or from other processes, so this starts again."
-                )
+                ranks.from_leader(self._refuse_another_launch)
+                _log.warning("The saved activations are damaged, so the export starts again.")
                 done = 0
         self.first_stage = done
         ranks.from_leader(self._open_files)
@@ -85,10 +88,16 @@ class RunningJob:
     def _read_progress(self) -> int:
         job = self.job
         job.check_destination()
-        self._records = self.workspace.finished_stages(
-            job.inputs, job.target.layouts(), job.options.overwrite
-        )
+        self._records = self.workspace.finished_stages(job)
         return len(self._records)
+
+    def _refuse_another_launch(self) -> None:
+        others = self.workspace.saved_process_counts() - {self._ranks.count}
+        if others and not self.job.options.overwrite:
+            raise InputError(
+                f"The unfinished export of {self.job.output} was shared among {min(others)} processes, not "
+                f"{self._ranks.count}. Start as many to finish it, or pass --overwrite to start again."
+            )
 
     def _open_files(self) -> None:
         job, stages = self.job, self.job.plan.stages
@@ -97,7 +106,6 @@ class RunningJob:
             _log.info(f"Going on with {job.output.name} after the {stages[self.first_stage - 1].label}.")
         else:
             self.workspace.discard()
-        check_resources(job, self.workspace.used_bytes(), self._ranks.count)
         self._owns_workspace = True
         self.workspace.create()
         self._writer = writer = TensorWriter(self.workspace.files, job.target.layouts())
@@ -114,7 +122,7 @@ class RunningJob:
         Encoder(self.job.target, self._ranks, self.collector.put, self.job.options.device).write(left)
 
         def end() -> None:
-            if record := self.collector.end_stage(stage, self.job.inputs):
+            if record := self.collector.end_stage(stage, self.job):
                 self._wait_for_disk()
                 self._records.append(record)
 
@@ -162,9 +170,8 @@ class RunningJob:
         self._settler.shutdown()
         if self._writer:
             self._writer.close()
-        # A refusal part-way means a damaged source, and its repair makes this work stale.
-        refused = isinstance(self.failure, InputError) and len(self._records) < len(self.job.plan.stages)
-        if self.result or (self._owns_workspace and refused):
+        stale = isinstance(self.failure, DamagedWeightsError)
+        if self.result or (self._owns_workspace and stale):
             shutil.rmtree(self.workspace.measurements, ignore_errors=True)
-        if self.result or (self._owns_workspace and (refused or not self._records)):
+        if self.result or (self._owns_workspace and (stale or not self._records)):
             self.workspace.discard()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
 from importlib import metadata
+from pathlib import PureWindowsPath
 from typing import Any
 
 from fp4mix.quantize.formats import VLLM_FORMATS
@@ -33,6 +36,16 @@ def _ignored(plan: Plan) -> list[str]:
     """
     kept = (entry.weight for entry in plan.entries.values() if not entry.format)
     return list(dict.fromkeys(w.group for w in kept if w.expert is not None and not w.protected))
+
+
+def without_origin_path(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers may have noted the folder that a model came from. Its base name is enough to publish."""
+    cleaned = {
+        key: without_origin_path(value) if isinstance(value, dict) else value for key, value in config.items()
+    }
+    if isinstance(origin := cleaned.get("_name_or_path"), str) and re.match(r"[/~.]|\w:\\", origin):
+        cleaned["_name_or_path"] = PureWindowsPath(origin).name
+    return cleaned
 
 
 def build_configs(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:

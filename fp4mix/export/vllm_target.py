@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fp4mix.checkpoint.header import lay_out
 from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME
-from fp4mix.checkpoint.side_files import SideFiles, find_side_files
+from fp4mix.checkpoint.side_files import SideFiles, describe_gaps, find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import TensorSpec
@@ -19,7 +19,7 @@ from fp4mix.export.checks.findings import condense
 from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, SOURCE_CARD_NAME, UNHASHED_NAMES
 from fp4mix.export.serve_command import PARSER_FILE, serve_command
 from fp4mix.export.target import Target
-from fp4mix.export.vllm_config import build_configs
+from fp4mix.export.vllm_config import build_configs, without_origin_path
 from fp4mix.models import nemotron_h
 from fp4mix.recipes.plan import Plan
 
@@ -43,7 +43,7 @@ class VllmTarget(Target):
 
     @property
     def notes(self) -> list[str]:
-        notes = super().notes
+        notes = [*super().notes, *describe_gaps(self.plan.model.checkpoint)]
         if self._adds_parser and PARSER_FILE in self._found.kept:
             notes.append(
                 f"fp4mix's {PARSER_FILE} replaces the source's copy. "
@@ -52,7 +52,8 @@ class VllmTarget(Target):
         if stale := self._found.left_behind:
             more = f" and {len(stale) - _EXAMPLES} more" if len(stale) > _EXAMPLES else ""
             notes.append(
-                f"Other weights and training files stay behind: {', '.join(stale[:_EXAMPLES])}{more}."
+                "Other weights, training files and unfetched files stay behind: "
+                f"{', '.join(stale[:_EXAMPLES])}{more}."
             )
         return notes
 
@@ -98,7 +99,8 @@ class VllmTarget(Target):
                 "weight_map": dict(sorted(weight_map.items())),
             },
             HF_QUANT_CONFIG_NAME: separate,
-            CONFIG_NAME: {**self.plan.model.checkpoint.config, "quantization_config": embedded},
+            CONFIG_NAME: without_origin_path(self.plan.model.checkpoint.config)
+            | {"quantization_config": embedded},
         }
         files = {
             name: (json.dumps(document, indent=2) + "\n").encode() for name, document in documents.items()

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fp4mix.checkpoint.writer import FileLayout
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.export.destination import work_folder
+from fp4mix.export.job import Job
 from fp4mix.records import Record, replace_text
 
 
@@ -21,6 +21,8 @@ class StageRecord(Record):
     """A finished stage and its part of the report. The file's presence marks the stage as done."""
 
     inputs: dict[str, str]
+    # The commit of a Hub source.
+    revision: str | None
     matrices: list[MatrixError]
     experts: list[ExpertTokens]
     activations: list[ActivationRange]
@@ -65,7 +67,11 @@ class Workspace:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def used_bytes(self) -> int:
-        return sum(path.stat().st_blocks * 512 for path in self.folder.rglob("*"))
+        paths = (*self.folder.rglob("*"), *self.measurements.rglob("*"))
+        return sum(path.stat().st_blocks * 512 for path in paths)
+
+    def saved_process_counts(self) -> set[int]:
+        return {int(path.name.rpartition("-")[2]) for path in self.folder.glob("streams-*-of-*")}
 
     def streams(self, stages: int, rank: int, ranks: int) -> Path:
         """Where a rank keeps its activations as they are after this many stages."""
@@ -77,9 +83,7 @@ class Workspace:
         with path.open("rb") as file:
             os.fsync(file.fileno())
 
-    def finished_stages(
-        self, inputs: Mapping[str, str], layouts: Sequence[FileLayout], may_discard: bool
-    ) -> list[StageRecord]:
+    def finished_stages(self, job: Job) -> list[StageRecord]:
         """What an earlier run finished and this one can use."""
         records: list[StageRecord] = []
         with suppress(FileNotFoundError, ValueError):
@@ -87,12 +91,14 @@ class Workspace:
                 records.append(
                     StageRecord.model_validate_json((self._stages / f"{len(records)}.json").read_bytes())
                 )
-        changed = [name for name in inputs if records and records[0].inputs.get(name) != inputs[name]]
-        if changed and not may_discard:
+        changed = [name for name, now in job.inputs.items() if records and records[0].inputs.get(name) != now]
+        if changed and not job.options.overwrite:
+            moved = "source" in changed and records[0].revision
+            remedy = f"Pass --revision {records[0].revision}" if moved else "Go back to the earlier ones"
             raise InputError(
                 f"{self.folder.parent} holds an unfinished export, and the {' and the '.join(changed)} "
-                "changed since. Run the earlier command to finish it, or pass --overwrite to start again."
+                f"changed since. {remedy} to finish it, or pass --overwrite to start again."
             )
-        paths = [(self.files / layout.name, layout.size) for layout in layouts]
+        paths = [(self.files / layout.name, layout.size) for layout in job.target.layouts()]
         whole = all(path.is_file() and path.stat().st_size == size for path, size in paths)
         return records if whole and not changed else []

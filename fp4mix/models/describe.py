@@ -36,6 +36,13 @@ def describe_model(checkpoint: Checkpoint) -> Model:
             f"{checkpoint.store.label} lacks {missing[0]}{more}. "
             f"Download the whole model, with its own {CONFIG_NAME}."
         )
+    drafts = any(value and re.search("nextn|mtp", key) for key, value in model.text_config.items())
+    beyond = model.layer_prefix(model.layer_count)
+    if not drafts and any(name.startswith(beyond) for name in model.weights):
+        raise InputError(
+            f"{checkpoint.store.label} holds {beyond}*, and its {CONFIG_NAME} has only {model.layer_count} "
+            "layers. Take the config and the weights from one version."
+        )
     return model
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from fp4mix.checkpoint.tensors import as_matrix
-from fp4mix.errors import InputError
+from fp4mix.errors import DamagedWeightsError
 from fp4mix.quantize.magnitude import absolute_max
 
 # The axis along which vLLM shares a matrix among GPUs.
@@ -57,6 +57,11 @@ class Weight:
     def parameters(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def must_be_finite(self) -> bool:
+        """Towers keep limits, which may be infinite, and of unknown tensors nothing can be said."""
+        return self.component not in ("vision", "other")
+
 
 # Gives the rows from `start` to `stop` of a weight: the source's, or an export's decoded.
 RowReader = Callable[[Weight, int, int], np.ndarray]
@@ -66,5 +71,7 @@ def finite_magnitude(weight: Weight, rows: np.ndarray) -> float:
     """The largest magnitude in these rows of the weight, which is refused if they hold NaN or Inf."""
     amax = absolute_max(rows)
     if not math.isfinite(amax):
-        raise InputError(f"{weight.name} holds NaN or Inf. The source is damaged: download or save it again.")
+        raise DamagedWeightsError(
+            f"{weight.name} holds NaN or Inf. The source is damaged: download or save it again."
+        )
     return amax

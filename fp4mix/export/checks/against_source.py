@@ -123,7 +123,7 @@ def check_side_files(quantized: QuantizedModel, source: Model, findings: Finding
 
 def _changed_keys(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
     changed = []
-    for key in sorted((ours.keys() | theirs.keys()) - {"quantization_config"}):
+    for key in sorted((ours.keys() | theirs.keys()) - {"quantization_config", "_name_or_path"}):
         own, other = ours.get(key), theirs.get(key)
         if isinstance(own, dict) and isinstance(other, dict):
             changed += [f"{key}.{inner}" for inner in _changed_keys(own, other)]

@@ -138,8 +138,7 @@ def check_finite(quantized: QuantizedModel) -> list[str]:
                 return f"{tensor.name} holds NaN or Inf."
         return None
 
-    # Towers keep limits, which may be infinite.
-    names = dict.fromkeys(w.tensor for w in model.weights.values() if w.component not in ("vision", "other"))
+    names = dict.fromkeys(w.tensor for w in model.weights.values() if w.must_be_finite)
     tensors = [stored.tensors[name] for name in names]
     tasks = (partial(check, tensor) for tensor in tensors if tensor.dtype in (*QUANTIZABLE_DTYPES, "F8_E4M3"))
     return list(filter(None, run_in_threads(tasks)))
