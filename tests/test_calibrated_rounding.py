@@ -78,6 +78,21 @@ def test_the_same_inputs_give_the_same_bytes_and_weights_stay_near_the_source(ti
     assert 0.05 < max(errors) < 0.15
 
 
+def test_the_report_has_the_errors_that_the_written_weights_make(tiny, tmp_path):
+    source, name = tiny("llama"), "model.layers.0.mlp.up_proj"
+    output, model, inputs = export(source, tmp_path / "gptq", "gptq"), reference_model(source), []
+    model.get_submodule(name).register_forward_pre_hook(lambda _, given: inputs.append(given[0].numpy()))
+    model(SEEN, use_cache=False)
+    exact = decode(source)[f"{name}.weight"]
+    miss, norm = decode(output)[f"{name}.weight"] - exact, np.linalg.norm
+    matrices = json.loads((output / "fp4mix-report.json").read_text())["variants"][0]["matrices"]
+    reported = next(matrix for matrix in matrices if matrix["name"] == name)
+    assert reported["weight_error"] == pytest.approx(norm(miss) / norm(exact), rel=1e-3)
+    assert reported["output_error"] == pytest.approx(
+        norm(inputs[0] @ miss.T) / norm(inputs[0] @ exact.T), rel=0.05
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "overrides", "components"),
     [

@@ -60,7 +60,8 @@ def calibrate_routed(step: RoutedStep, tracks: Sequence[Track], bench: Workbench
         if track.stream:
             track.stream.create("routed", like=reference.arrays["routed"])
             if track.quantized(up.name for expert in step.experts for up in expert.ups):
-                priors[track] = _measure_prior(track.stream, bench)
+                with track.guard():
+                    priors[track] = _measure_prior(track.stream, bench)
 
     inputs: dict[str, Inputs] = {}
     for wave in load_waves(step, routing, tracks, bench):
