@@ -89,7 +89,8 @@ def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_
     text = tmp_path / "text.txt"
     text.write_text(" ".join(map(str, np.random.default_rng(1).integers(10**6, size=4000))))
     one, two = (
-        evaluate_checkpoint(tmp_path / name, source, text=text, chunks=30).kld for name in ("one", "two")
+        evaluate_checkpoint(tmp_path / name, source, text=text, chunks=30).quality.kld
+        for name in ("one", "two")
     )
     assert two == pytest.approx(one, rel=0.02)
 
