@@ -82,9 +82,9 @@ def _compare_rounded(quantized: QuantizedModel, own: Weight, source: Model, weig
             original = source.read(weight, start, stop).astype(np.float32)
             miss = quantized.model.read(own, start, stop)
             miss -= original
-            errors[start:stop] = np.einsum("ij,ij->i", miss, miss)
-            energies[start:stop] = np.einsum("ij,ij->i", original, original)
-            along[start:stop] = np.einsum("ij,ij->i", miss, original)
+            errors[start:stop] = np.vecdot(miss, miss)
+            energies[start:stop] = np.vecdot(original, original)
+            along[start:stop] = np.vecdot(miss, original)
         parts = quantized.checkpoint.parts[own.name]
         dtype = parts["weight"].dtype
         scale, resolution = _RESOLUTION[dtype]

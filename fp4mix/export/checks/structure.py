@@ -41,7 +41,8 @@ def check_formats(quantized: QuantizedModel, findings: Findings) -> set[str]:
     """Returns the names of the quantized matrices that can be decoded."""
     config, parts, sound = quantized.config, quantized.checkpoint.parts, set()
     for module in quantized.modules:
-        findings.problems += quantized.faults(module)
+        faults = list(quantized.faults(module))
+        findings.problems += faults
         for weight in module.weights:
             if weight.name not in parts:
                 if weight.dtype not in QUANTIZABLE_DTYPES:
@@ -49,7 +50,7 @@ def check_formats(quantized: QuantizedModel, findings: Findings) -> set[str]:
                 continue
             if weight.protected and _is_never_quantized(quantized, weight):
                 findings.problems.append(f"{weight.name} is quantized, and must not be: {weight.protected}.")
-            if not module.format or any(quantized.part_faults(weight, module.format)):
+            if not module.format or (faults and any(quantized.part_faults(weight, module.format))):
                 continue
             sound.add(weight.name)
             if reason := why_unfit(weight, module.format):
