@@ -25,7 +25,7 @@ from fp4mix.calibration.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.limits import MEASURED_TOKENS
 from fp4mix.calibration.samples import Samples
 from fp4mix.calibration.stream import Batch, Stream, is_intact, make_batches
-from fp4mix.errors import InputError
+from fp4mix.errors import DamagedWeightsError
 from fp4mix.models.blocks import Block, State
 from fp4mix.models.loader import Loader
 from fp4mix.models.model import Model
@@ -132,7 +132,7 @@ class SensitivityPass:
     def _label(self, stage: int) -> str:
         number, count = self._block_number(stage), self._model.layer_count
         if not 0 <= number < count:
-            return "the embeddings" if stage == 0 else "the head"
+            return {-1: "the embeddings", count: "the final norm"}.get(number, "the head")
         return f"layer {number + 1} of {count}, {'forward' if stage < self._head_stage else 'backward'}"
 
     def _shards(self, stage: int) -> list[str]:
@@ -170,7 +170,7 @@ class SensitivityPass:
             backward_block(self._load(number), stream, self._block(number, loader), loader, tally)
         losses = [loss for formats in tally.losses.values() for loss in formats.values()]
         if not all(map(math.isfinite, [*ranges.values(), *losses])):
-            raise InputError(
+            raise DamagedWeightsError(
                 f"Measuring met NaN or Inf in {self._label(stage)}. Check that the source model runs."
             )
         stream.save(self._streams / str(stage), durable=False)

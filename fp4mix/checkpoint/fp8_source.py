@@ -14,7 +14,7 @@ from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME
 from fp4mix.checkpoint.source import Checkpoint
 from fp4mix.checkpoint.source_quantization import Block, declared_blocks, without_quantization
 from fp4mix.checkpoint.tensors import DTYPES, QUANTIZABLE_DTYPES, StoredTensor, as_matrix, row_runs
-from fp4mix.errors import InputError
+from fp4mix.errors import DamagedWeightsError, InputError
 
 _FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 # vLLM and transformers multiply by all of these, `weight_scale_inv` included.
@@ -85,7 +85,7 @@ class Fp8Checkpoint(Checkpoint):
         places = matrix * math.ceil(scaling.matrix_rows / scaling.block[0]) + row // scaling.block[0]
         scales = self.stored.read_rows(scaling.tensor, int(places[0]), int(places[-1]) + 1).astype(np.float32)
         if not np.isfinite(scales).all():
-            raise InputError(f"{scaling.tensor} holds NaN or Inf. {_USE_BF16}")
+            raise DamagedWeightsError(f"{scaling.tensor} holds NaN or Inf. {_USE_BF16}")
         return scales[places - places[0]]
 
 

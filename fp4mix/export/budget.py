@@ -109,9 +109,9 @@ class BudgetTarget(VllmTarget):
             )
         if not self.sensitivities:
             notes.append(
-                f"This is the smallest choice, with weight files of {self.file_bytes:,} bytes. The export "
-                f"measures {len(budget.groups)} groups and gives more bits to the most sensitive, up to "
-                f"{budget.size:,} bytes. Unquantized they would make about "
+                f"The export measures {len(budget.groups)} groups and gives more bits to the most sensitive, "
+                f"up to {budget.size:,} bytes. Until then its plan is the smallest choice, with weight files "
+                f"of {self.file_bytes:,} bytes. Unquantized they would take about "
                 f"{format_size(self.file_bytes + self._room_to_grow)}."
             )
             return notes
