@@ -5,12 +5,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from huggingface_hub import ModelCard, snapshot_download
 
-from fp4mix import InputError, export_model, run_batch, verify_checkpoint
+from fp4mix import InputError, export_model, plan_export, run_batch, verify_checkpoint
 from fp4mix.cli import run
 from fp4mix.export.running import RunningJob
 from tests.support.exports import contents, write_recipe, write_samples
@@ -251,21 +252,67 @@ def test_a_hub_source_is_streamed_through_dropped_connections(hub, jobs, tiny, t
     assert repo.head in ModelCard.load(tmp_path / "a" / "README.md").text
 
 
+@pytest.mark.parametrize("name", ["notes/todo.txt", ".git/HEAD", "README.md"])
+def test_a_rerun_deletes_nothing_of_the_users_unasked(jobs, tmp_path, name):
+    run_batch(jobs({"output": "a"}))
+    (tmp_path / "a" / name).parent.mkdir(exist_ok=True)
+    with (tmp_path / "a" / name).open("a") as file:
+        file.write("Mine.")
+    assert statuses(run_batch(jobs({"output": "a"}))) == ["skipped"]
+    before, changed = contents(tmp_path / "a"), {"output": "a", "rounding": "search"}
+    [job] = run_batch(jobs(changed)).jobs
+    assert name in job.error and "overwrite: true" in job.error
+    assert contents(tmp_path / "a") == before
+    assert statuses(run_batch(jobs(changed, overwrite=True))) == ["done"]
+
+
+def test_the_disk_must_hold_all_the_unfinished_jobs(jobs, tiny, monkeypatch):
+    run_batch(jobs({"output": "a"}))
+    room = int(1.5 * plan_export(tiny("llama"), rounding="max").disk_bytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=room))
+    result = run_batch(jobs({"output": "a"}, {"output": "b"}, {"output": "c"}), dry_run=True)
+    assert statuses(result) == ["skipped", "planned", "failed"]
+    assert "With the jobs before it" in result.jobs[2].error
+
+
+def test_a_repository_with_another_model_is_refused_before_quantizing(hub, jobs, stages):
+    repo = hub.publish("acme/a", {"model.safetensors": b"theirs"})
+    assert "replace: true" in run_batch(jobs({"output": "a", "upload": "acme/a"})).jobs[0].error
+    assert stages == []
+    assert run_batch(jobs({"output": "a", "upload": "acme/a", "replace": True})).ok
+    assert b"theirs" not in repo.files.values()
+
+
 @pytest.mark.slow
-def test_two_ranks_run_a_batch_and_upload_once(hub, jobs, tmp_path):
-    write_samples(tmp_path)
-    entries = [{"output": "bad", "recipe": "missing.yaml"}, {"output": "a", "upload": "acme/a", "eval": EVAL}]
-    path = jobs(*entries, calib="samples.jsonl", samples=5, rounding="gptq")
+def test_two_ranks_stay_in_step_after_one_fails_and_upload_once(hub, jobs, tmp_path):
+    homes = [tmp_path / "home-0", tmp_path / "home-1"]
+    for home in homes:
+        home.mkdir()
+    shutil.copy(ROOT / "LICENSE", homes[0] / "text.txt")
+    path = jobs(
+        {"output": "bad", "eval": EVAL | {"text": "~/text.txt"}},
+        {"output": "a", "upload": "acme/a", "eval": EVAL},
+    )
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    launch += ["--master-addr", "127.0.0.1", "--master-port", port, "-m", "fp4mix", "batch", path, "--json"]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    finished = subprocess.run(launch, env=variables, capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 1
-    rows = json.loads(finished.stdout)["jobs"]
-    assert [row["status"] for row in rows] == ["failed", "done"], finished.stderr
-    assert rows[1]["kld"] > 0
+    shared = {"GLOO_SOCKET_IFNAME": "lo", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "fp4mix", "batch", path, "--json"],
+            env=os.environ | shared | {"RANK": str(rank), "HOME": str(home)},
+            stdout=subprocess.PIPE,
+        )
+        for rank, home in enumerate(homes)
+    ]
+    try:
+        printed = [rank.communicate(timeout=600)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [1, 1] and printed[1] == b""
+    bad, good = json.loads(printed[0])["jobs"]
+    assert "home-1/text.txt" in bad["error"]
+    assert good["status"] == "done" and good["kld"] > 0
     assert sum(path.endswith("/commit/main") for _, path, _ in hub.requests) == 1
     assert verify_checkpoint(snapshot_download("acme/a")).problems == []
 

@@ -84,7 +84,11 @@ def test_an_update_with_fewer_shards_replaces_them_in_one_commit(hub, exports, t
 def test_weights_that_another_tool_uploaded_do_not_stay_under_our_index(hub, exports):
     stale = ["model.safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json"]
     repo = hub.publish(REPO, dict.fromkeys([*stale, "notes.txt"], b"old"))
-    assert upload_checkpoint(exports / "few", REPO).deleted == stale
+    for folder in ("few", "rocmfpx-q8"):
+        with pytest.raises(InputError, match=r"did not upload.*--replace"):
+            upload_checkpoint(exports / folder, REPO)
+    assert writes(hub) == []
+    assert upload_checkpoint(exports / "few", REPO, replace=True).deleted == stale
     assert [name for name, data in repo.files.items() if data == b"old"] == ["notes.txt"]
 
 
@@ -225,3 +229,11 @@ def test_a_repository_of_presets_takes_no_other_kind_or_model(hub, exports, tiny
         with pytest.raises(InputError, match="Choose another repository"):
             upload_checkpoint(folder, REPO)
     assert len(hub.repos[REPO].commits) == 2
+
+
+def test_another_models_export_is_replaced_only_when_asked(hub, exports, tiny, tmp_path):
+    upload_checkpoint(exports / "few", REPO)
+    export_model(tiny("qwen2"), tmp_path / "out", rounding="max")
+    assert run(["upload", str(tmp_path / "out"), REPO]) == 2
+    assert run(["upload", str(tmp_path / "out"), REPO, "--replace"]) == 0
+    assert read_manifest(downloaded(tmp_path)).source.name == "tiny-qwen2"

@@ -15,6 +15,9 @@ def upload(
     output: Annotated[str, Argument(metavar="OUT", help="A folder that `fp4mix export` wrote.")],
     repo_id: Annotated[str, Argument(metavar="REPO_ID", help="The Hub repository, as OWNER/NAME.")],
     private: Annotated[bool, Option("--private/--public", help="Who can see a new repository.")] = True,
+    replace: Annotated[
+        bool, Option("--replace", help="Allow a repository that holds another model.")
+    ] = False,
     variant: Annotated[str | None, Option(metavar="NAME", help="Only this variant of a GGUF folder.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Verify and list the changes, but make none.")] = False,
     as_json: flags.Json = False,
@@ -22,7 +25,9 @@ def upload(
     """Verify OUT and publish it on the Hugging Face Hub in one commit. Run it again after a failure."""
     from fp4mix.inputs import format_size
 
-    result = fp4mix.upload_checkpoint(output, repo_id, private=private, variant=variant, dry_run=dry_run)
+    result = fp4mix.upload_checkpoint(
+        output, repo_id, private=private, replace=replace, variant=variant, dry_run=dry_run
+    )
     if as_json:
         print_json(result)
         return

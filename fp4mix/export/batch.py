@@ -150,6 +150,8 @@ def _follow_up(job: PlannedJob, result: JobResult, ranks: Ranks, progress: Progr
             progress(f"uploading {_name(job)}", 0.0)
             url, changed = ranks.from_leader(lambda: _upload(job))
             result = replace(result, status="done" if changed else result.status, uploaded=url)
+        # One rank's failure must reach the others within this job.
+        ranks.from_all(lambda: None)
     except Exception as error:
         ranks.announce(error)
         result = _failed(result, job.listed, error)
@@ -185,6 +187,10 @@ def _upload(job: PlannedJob) -> tuple[str, bool]:
     assert settings.upload
     # Only this job's variant: another in the same folder may have missed its gate.
     result = upload_checkpoint(
-        job.export.output, settings.upload, private=settings.private, variant=job.export.target.variant
+        job.export.output,
+        settings.upload,
+        private=settings.private,
+        replace=settings.replace,
+        variant=job.export.target.variant,
     )
     return result.url, bool(result.changed or result.deleted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,15 +13,20 @@ from typing import TYPE_CHECKING
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import Quality, read_report
 from fp4mix.evaluation.text import EvalText, load_text
+from fp4mix.export.card import read_card
+from fp4mix.export.card_sections import is_unedited
 from fp4mix.export.evaluating import EvalOptions, check_runnable, cut_text
 from fp4mix.export.job import Job, prepare
 from fp4mix.export.job_list import JobSettings, ListedJob
-from fp4mix.export.manifest import MANIFEST_NAME, read_manifest
+from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, UNHASHED_NAMES, can_share, read_manifest
+from fp4mix.export.resources import check_resources
 from fp4mix.models.model import Model
 from fp4mix.ranks import Ranks
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
+
+_LITTER = re.compile(r"(^|/)(__pycache__/|\.DS_Store$)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +53,7 @@ class JobPlanner:
     dry_run: bool
     sources: dict[object, Model] = field(default_factory=dict)
     _texts: dict[Path | None, EvalText] = field(default_factory=dict)
+    _unfinished: list[Job] = field(default_factory=list)
 
     def plan(self, listed: ListedJob) -> PlannedJob:
         settings, ranks = listed.settings, self.ranks
@@ -54,13 +61,19 @@ class JobPlanner:
         by_default = "overwrite" not in settings.model_fields_set
         options = settings.model_copy(update={"overwrite": True}) if by_default else settings
         export = prepare(options, ranks, self.sources, may_be_finished=True)
-        if by_default:
-            ranks.from_leader(lambda: _refuse_another_model(export))
-        if settings.upload:
-            ranks.from_leader(lambda: self._check_upload(export, settings))
         finished = ranks.from_leader(export.is_finished)
+        if not finished:
+            if by_default:
+                ranks.from_leader(lambda: _refuse_losses(export))
+            ranks.from_leader(lambda: check_resources([*self._unfinished, export], ranks.count))
         evaluation = _eval_options(settings, export)
         quality = self._check_eval(export, evaluation, finished) if evaluation else None
+        if settings.upload:
+            ranks.from_leader(lambda: self._check_upload(export, settings))
+        # One rank's failure must reach the others within this job.
+        ranks.from_all(lambda: None)
+        if not finished:
+            self._unfinished.append(export)
         return PlannedJob(listed, export, finished, evaluation, quality)
 
     @cached_property
@@ -74,7 +87,9 @@ class JobPlanner:
 
         assert settings.upload
         check_repo_id(settings.upload, export.source.repo_id)
-        known = check_access(self._hub, settings.upload, export.source, export.plan.recipe.target)
+        known = check_access(
+            self._hub, settings.upload, export.source, export.plan.recipe.target, replace=settings.replace
+        )
         if not (known or self.dry_run):
             create_repository(settings.upload, private=settings.private)
 
@@ -108,16 +123,27 @@ def _eval_options(settings: JobSettings, export: Job) -> EvalOptions | None:
     return EvalOptions.of(**shared, **settings.evaluation.model_dump(), variant=export.target.variant)
 
 
-def _refuse_another_model(export: Job) -> None:
-    if not (export.output / MANIFEST_NAME).is_file():
+def _refuse_losses(export: Job) -> None:
+    """An export replaces the whole folder, unless it is a GGUF file that joins the others."""
+    folder, target = export.output, export.plan.recipe.target
+    if not (folder / MANIFEST_NAME).is_file():
         return
-    old = read_manifest(export.output)
-    name, target = old.source.name, old.variants[0].target
-    if (name, target) != (export.source.name, export.plan.recipe.target):
-        raise InputError(
-            f"{export.output} holds a {target} export of {name}. "
-            "Choose another output, or add `overwrite: true`."
-        )
+    old = read_manifest(folder)
+    if can_share(old, export.source, target):
+        return
+    ours = {*old.files, *UNHASHED_NAMES, MANIFEST_NAME}
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
+    if old.source.name != export.source.name or "gguf" in (target, old.variants[0].target):
+        loss = f"a {old.variants[0].target} export of {old.source.name}"
+    elif added := sorted(name for name in names if name not in ours and not _LITTER.search(name)):
+        loss = f"files that fp4mix did not write, such as {added[0]}"
+    elif not is_unedited(read_card(folder) or ""):
+        loss = f"an edited {CARD_NAME}"
+    else:
+        return
+    raise InputError(
+        f"{folder} holds {loss}, which this job would delete. Choose another output or add `overwrite: true`."
+    )
 
 
 def check_collisions(jobs: Sequence[PlannedJob]) -> None:

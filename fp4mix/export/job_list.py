@@ -36,6 +36,7 @@ class JobSettings(ExportOptions):
     min_same_top: float | None = Field(None, ge=0, allow_inf_nan=False)
     upload: str | None = None
     private: bool = True
+    replace: bool = False
 
     @field_validator("source", "recipe", "calib", mode="before")
     @classmethod

@@ -44,12 +44,14 @@ def upload_checkpoint(
     repo_id: str,
     *,
     private: bool = True,
+    replace: bool = False,
     variant: str | None = None,
     dry_run: bool = False,
 ) -> UploadResult:
     """Verify an export and make a Hub repository hold it.
 
-    `private` applies if the repository is new. `variant` picks one file of a GGUF folder.
+    `private` applies if the repository is new, and `replace` if it holds another model.
+    `variant` picks one file of a GGUF folder.
     """
     folder = Path(output).expanduser()
     whole = read_manifest(folder)
@@ -64,7 +66,7 @@ def upload_checkpoint(
         )
     remote = _look(repo_id, dry_run)
     with upload_errors(repo_id):
-        plan = plan_upload(folder, manifest, remote)
+        plan = plan_upload(folder, manifest, remote, replace)
     files = {name: file.size for name, file in manifest.files.items()}
     files |= {name: len(data) for name, data in plan.documents.items()}
     known = {*whole.files, *files}
@@ -74,7 +76,7 @@ def upload_checkpoint(
     commit = None
     if not dry_run:
         with upload_errors(repo_id):
-            commit, plan = _send(folder, manifest, remote, plan, private)
+            commit, plan = _send(folder, manifest, remote, plan, private, replace)
     url = f"{HfApi().endpoint}/{repo_id}"
     return UploadResult(repo_id, url, commit, remote.commit is None, files, changed, plan.deletions)
 
@@ -94,7 +96,7 @@ def _look(repo_id: str, dry_run: bool) -> Remote:
 
 
 def _send(
-    folder: Path, manifest: Manifest, remote: Remote, plan: UploadPlan, private: bool
+    folder: Path, manifest: Manifest, remote: Remote, plan: UploadPlan, private: bool, replace: bool
 ) -> tuple[str, UploadPlan]:
     api, repo_id = HfApi(), remote.repo_id
     if remote.commit is None:
@@ -106,7 +108,7 @@ def _send(
         api.preupload_lfs_files(repo_id, additions, free_memory=False)
     # That may have taken an hour, in which another job may have added its preset.
     remote = read_remote(repo_id)
-    plan = plan_upload(folder, manifest, remote)
+    plan = plan_upload(folder, manifest, remote, replace)
     if remote.commit and not plan.deletions and not _differences(plan, manifest, remote.files):
         return remote.commit, plan
     commit = api.create_commit(

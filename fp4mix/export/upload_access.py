@@ -43,7 +43,7 @@ def check_repo_id(repo_id: str, source_id: str | None) -> None:
         )
 
 
-def check_access(api: HfApi, repo_id: str, source: SourceRecord, target: str) -> bool:
+def check_access(api: HfApi, repo_id: str, source: SourceRecord, target: str, *, replace: bool) -> bool:
     """Refuses an upload that would be refused. False if only creating the repository can tell.
 
     The Hub limits how often a token may ask who it is, and one `api` asks once.
@@ -57,7 +57,7 @@ def check_access(api: HfApi, repo_id: str, source: SourceRecord, target: str) ->
             # A token need not list its organisations.
             owners = {owner["name"].lower() for owner in (account, *account.get("orgs", []))}
             return repo_id.split("/")[0].lower() in owners
-        read_remote_manifest(remote, source, target)
+        read_remote_manifest(remote, source, target, replace)
         try:
             api.auth_check(repo_id, write=True)
         except HfHubHTTPError as error:

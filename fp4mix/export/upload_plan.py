@@ -30,6 +30,7 @@ from fp4mix.export.manifest import (
 _LOADED = re.compile(
     r"[^/]*\.safetensors(\.index\.json)?|pytorch_model[^/]*\.bin(\.index\.json)?|hf_quant_config\.json"
 )
+_REPLACE = "Choose another repository, or pass --replace (`replace: true` in a job list)."
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,15 @@ def read_remote(repo_id: str) -> Remote:
         return Remote(repo_id)
 
 
-def read_remote_manifest(remote: Remote, source: SourceRecord, target: str) -> Manifest | None:
-    """Refuses a repository that holds the other kind of export, or another model's GGUF files."""
+def read_remote_manifest(remote: Remote, source: SourceRecord, target: str, replace: bool) -> Manifest | None:
+    """Refuses a repository that holds something else. `replace` allows a model that is not our export."""
     data = remote.read(MANIFEST_NAME)
     if data is None:
+        weights = [name for name in remote.files if _LOADED.fullmatch(name) or name.endswith(".gguf")]
+        if weights and not replace:
+            raise InputError(
+                f"{remote.repo_id} holds a model that fp4mix did not upload ({weights[0]}). {_REPLACE}"
+            )
         return None
     manifest = parse_manifest(data, f"{MANIFEST_NAME} in {remote.repo_id}")
     if (held := manifest.variants[0].target) != target:
@@ -84,12 +90,16 @@ def read_remote_manifest(remote: Remote, source: SourceRecord, target: str) -> M
             f"{remote.repo_id} holds GGUF files of {manifest.source.name}, and these come from a different "
             f"model, {source.name}. Choose another repository."
         )
+    if manifest.source.name != source.name and not replace:
+        raise InputError(
+            f"{remote.repo_id} holds an export of {manifest.source.name}, not of {source.name}. {_REPLACE}"
+        )
     return manifest
 
 
-def plan_upload(folder: Path, local: Manifest, remote: Remote) -> UploadPlan:
+def plan_upload(folder: Path, local: Manifest, remote: Remote, replace: bool) -> UploadPlan:
     target = local.variants[0].target
-    published = read_remote_manifest(remote, local.source, target)
+    published = read_remote_manifest(remote, local.source, target, replace)
     manifest, report = local, read_report(folder)
     if report:
         report = Report(
