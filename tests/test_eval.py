@@ -286,3 +286,36 @@ def test_without_a_network_the_message_points_to_text(llama, tmp_path, offline):
         command = [sys.executable, "-m", "fp4mix", "eval", llama[0], "--source", llama[1]]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 2 and "--text FILE" in done.stderr and "Traceback" not in done.stderr
+
+
+RANK = """
+import json, sys
+from fp4mix import evaluate_checkpoint
+from fp4mix.evaluation import final_states
+
+embed, shares = final_states.embed, []
+final_states.embed = lambda *given: shares.append(len(given[2])) or embed(*given)
+out, source, text = sys.argv[1:]
+results = [evaluate_checkpoint(out, source, text=text, chunks=count, chunk_tokens=64) for count in (1, 5)]
+print(json.dumps([shares, [result.quality.kld for result in results]]))
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_share_out_the_chunks(llama, options):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1])}
+    variables = os.environ | meeting | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", RANK, *llama, options["text"]]
+    ranks = [
+        subprocess.Popen(command, env=variables | {"RANK": rank}, stdout=subprocess.PIPE) for rank in "01"
+    ]
+    try:
+        first, second = (json.loads(rank.communicate(timeout=600)[0].splitlines()[-1]) for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert (first[0], second[0]) == ([1, 1, 3, 3], [2, 2])
+    assert read_report(llama[0]).variants[0].quality.kld == first[1][1]
+    alone = [evaluate_checkpoint(*llama, **options | {"chunks": count}).quality.kld for count in (1, 5)]
+    assert first[1] == second[1] == pytest.approx(alone, rel=1e-4)
