@@ -171,6 +171,13 @@ def test_damage_is_found(tiny, tmp_path, recipe, tensor, offset, data, needs_sou
     assert message in fault
 
 
+def test_rows_that_hold_no_whole_block_become_f16_under_error_feedback(tiny, tmp_path):
+    source = tiny("llama", intermediate_size=48)
+    path = export_file(source, tmp_path / "out", "rocmfp4-fast", **LITTLE_DATA)
+    assert opened(path).header.tensors["blk.1.ffn_down.weight"].dtype == "F16"
+    assert fp4mix.verify_checkpoint(path.parent, source=source).problems == []
+
+
 def test_a_missing_tensor_is_found(tiny, tmp_path):
     path = export_file(tiny("llama"), tmp_path / "out", "rocmfp4-fast", rounding="max")
     (tmp_path / "alone.gguf").write_bytes(path.read_bytes().replace(b"blk.1.attn_v.", b"blk.1.attn_x."))

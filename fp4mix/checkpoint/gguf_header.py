@@ -71,7 +71,7 @@ class GgufHeader:
 
     def number(self, key: str) -> int | None:
         field = self.metadata.get(key)
-        return field.value if field and type(field.value) is int else None
+        return field.value if field and type(field.value) is int and 0 <= field.value < 1 << 32 else None
 
     def text(self, key: str) -> str | None:
         field = self.metadata.get(key)

@@ -16,10 +16,10 @@ from fp4mix.checkpoint.tensors import as_matrix, row_runs
 from fp4mix.errors import InputError
 from fp4mix.export.encoding import run_in_threads
 from fp4mix.export.manifest import Variant
-from fp4mix.models.gguf_names import gguf_row_reader, gguf_slots
+from fp4mix.models.gguf_names import Slot, gguf_row_reader, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.models.weights import RowReader, Weight
-from fp4mix.quantize.ggml_formats import GgmlFormat
+from fp4mix.quantize.ggml_formats import GGUF_FORMATS, GgmlFormat
 from fp4mix.quantize.magnitude import absolute_max
 
 _RUN_ELEMENTS = 1 << 20
@@ -51,7 +51,7 @@ def check_gguf(store: FileStore, name: str, variant: Variant | None, source: Mod
         except InputError as error:
             return [str(error)]
         tasks = [
-            partial(_difference, source, source.weights[weight], read, file.format_of(slot.tensor))
+            partial(_difference, source, source.weights[weight], read, _rounded_as(file, slot))
             for weight, slot in gguf_slots(source).items()
         ]
         faults += filter(None, run_in_threads(tasks))
@@ -107,6 +107,12 @@ def _tensor_fault(file: GgufFile, tensor: str) -> str | None:
             if fault := number_format.fault(file.read_parts(tensor, *run)):
                 return f"in {tensor}, {fault}"
     return None
+
+
+def _rounded_as(file: GgufFile, slot: Slot) -> GgmlFormat | None:
+    """None for a copy. An F16 matrix may be none: error feedback moves its weights like any other's."""
+    is_half = file.header.tensors[slot.tensor].dtype == "F16" and not slot.protected
+    return GGUF_FORMATS["f16"] if is_half else file.format_of(slot.tensor)
 
 
 def _difference(

@@ -8,4 +8,4 @@ rules:
   - {match: ["*.inp_gate", "*.proj"], format: q8_0, optional: true}
   - {match: "*", format: ggml-nvfp4}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}

@@ -5,4 +5,4 @@ gguf: {label: Q4_0_ROCMFP4_FAST, file_type: 103}
 rules:
   - {match: "*", format: q4_0_rocmfp4_fast}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}

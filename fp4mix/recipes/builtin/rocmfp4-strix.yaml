@@ -7,4 +7,4 @@ rules:
   - {match: ["*.attn_k", "*.attn_v", "*.attn_qkv", "*.attn_kv_b"], format: q4_0_rocmfp4, optional: true}
   - {match: "*", format: q4_0_rocmfp4_fast}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}

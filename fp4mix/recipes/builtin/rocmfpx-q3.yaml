@@ -20,4 +20,4 @@ rules:
     optional: true
   - {match: "*", format: q3_0_rocmfpx}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}

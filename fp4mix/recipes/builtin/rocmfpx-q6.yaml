@@ -14,4 +14,4 @@ rules:
     optional: true
   - {match: "*", format: q6_0_rocmfpx}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}

@@ -5,4 +5,4 @@ gguf: {label: Q8_0_ROCMFPX, file_type: 111}
 rules:
   - {match: "*", format: q8_0_rocmfpx}
 rounding: gptq
-calibration: {data: builtin, samples: 128, seq_len: 512}
+calibration: {data: builtin, samples: 64, seq_len: 512}
