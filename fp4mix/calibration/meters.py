@@ -49,7 +49,7 @@ class Meter:
             miss = number_format.decode(parts) - rows
             return float(np.einsum("ij,ij->i", miss * miss, fisher[slice(*run)]).sum(dtype=np.float64)) / 2
 
-        runs = row_runs(*matrix.shape, _RUN_ELEMENTS)
+        runs = row_runs(len(matrix), matrix.shape[1], _RUN_ELEMENTS)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             return {each.name: sum(pool.map(loss, [each] * len(runs), runs)) for each in self._formats}
 

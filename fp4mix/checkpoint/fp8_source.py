@@ -71,7 +71,7 @@ class Fp8Checkpoint(Checkpoint):
         columns = codes.shape[1]
         scales, width = self._row_scales(name, start, stop), self.scalings[name].block[1]
         values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)
-        for first, last in row_runs(*codes.shape, _RUN_ELEMENTS):
+        for first, last in row_runs(len(codes), columns, _RUN_ELEMENTS):
             own = scales[first:last]
             if width < columns:
                 own = own.repeat(width, axis=1)[:, :columns]

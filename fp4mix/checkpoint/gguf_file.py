@@ -35,7 +35,7 @@ class GgufFile:
         row_bytes = found.size // max(1, as_matrix(found.shape)[0])
         offset = self.header.offsets[tensor] + start * row_bytes
         data = np.frombuffer(self.store.read_range(self.name, offset, (stop - start) * row_bytes), np.uint8)
-        parts = {"weight": data.reshape(stop - start, row_bytes).view(DTYPES[found.dtype or "U8"])}
+        parts: Parts = {"weight": data.reshape(stop - start, row_bytes).view(DTYPES[found.dtype or "U8"])}
         if number_format and number_format.has_global_scale:
             parts["scale"] = self.read_rows(_scale_name(tensor), 0, 1).astype(np.float32).reshape(())
         return parts

@@ -123,7 +123,7 @@ def _read_legacy(path: Path) -> Imatrix:
         for _ in range(number()):
             name, calls = take(number(most=_MAX_NAME_BYTES)).decode(errors="replace"), number(least=0)
             means = np.frombuffer(take(4 * number()), "<f4")[None] / np.float32(max(calls, 1))
-            entries[name] = Importance(means, np.float32([max(calls, 1) * _LEGACY_CHUNK_SIZE]))
+            entries[name] = Importance(means, np.array([max(calls, 1) * _LEGACY_CHUNK_SIZE], np.float32))
         has_trailer = file.tell() < size
         chunks = number(least=0) if has_trailer else 0
         dataset = take(number(least=0, most=_MAX_NAME_BYTES)) if has_trailer else b""

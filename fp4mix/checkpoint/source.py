@@ -59,7 +59,7 @@ class Checkpoint:
         """Rows of the tensor seen `as_matrix`. Read and not mapped: mapped pages count as our memory."""
         tensor = self.tensors[name]
         rows = np.empty((stop - start, as_matrix(tensor.shape)[1]), DTYPES[tensor.dtype])
-        unfilled = memoryview(rows.reshape(-1).view(np.uint8))
+        unfilled = rows.reshape(-1).view(np.uint8).data
         with self.store.path(tensor.file).open("rb", buffering=0) as file:
             file.seek(tensor.offset + start * rows.shape[1] * rows.itemsize)
             while unfilled:

@@ -67,7 +67,7 @@ class TensorWriter:
         start, size = file.layout.spans[name]
         if offset + array.nbytes > size:
             raise ValueError(f"{array.nbytes} bytes at {offset} do not fit the {size} planned for {name}")
-        file.write(start + offset, memoryview(np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
+        file.write(start + offset, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def settle(self, names: Iterable[str]) -> None:
         """Declare these tensors final, and hash what can be hashed. One thread at a time may call this."""

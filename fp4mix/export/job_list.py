@@ -24,8 +24,8 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".txt", ".json", ".jsonl", ".csv", ".parquet"
 
 class EvalSettings(Options):
     text: Path | None = None
-    chunks: int | None = Field(None, ge=1)
-    chunk_tokens: int | None = Field(None, ge=8)
+    chunks: int | None = Field(default=None, ge=1)
+    chunk_tokens: int | None = Field(default=None, ge=8)
     weights_only: bool = False
     cache: Path | None = None
 

@@ -29,7 +29,7 @@ def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
     return recipe.model_copy(
         update={
             "rounding": asked or best,
-            "calibration": CalibrationSettings(**recipe.calibration.model_dump() | given),
+            "calibration": CalibrationSettings.model_validate(recipe.calibration.model_dump() | given),
             "target_size": options.target_size or recipe.target_size,
         }
     )

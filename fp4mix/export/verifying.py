@@ -61,7 +61,9 @@ def verify_checkpoint(
                 from fp4mix.export.gguf.checks import check_gguf
 
                 progress(f"checking {file}", 0.0)
-                findings.problems += check_gguf(store, file, manifest and manifest.variant(name), model)
+                findings.problems += check_gguf(
+                    store, file, manifest.variant(name) if manifest else None, model
+                )
         hashed = {}
         if manifest and (chosen := [each for each in manifest.variants if each.name in files]):
             progress("hashing", 0.0)

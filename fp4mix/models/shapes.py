@@ -265,7 +265,8 @@ def _like_the_other_experts(model: Model, layer: int) -> Shapes:
     for weight in model.layers[layer]:
         if weight.expert is not None:
             groups[weight.group][weight.name.removeprefix(f"{weight.group}.{weight.expert}.")] = weight.shape
-    count, shapes = _expert_count(model, layer, model.text_config), {}
+    count = _expert_count(model, layer, model.text_config)
+    shapes: Shapes = {}
     for group, expert in groups.items():
         shapes |= _below(group.removesuffix("experts"), _experts(count, expert))
     return shapes

@@ -198,7 +198,7 @@ def as_columns(values: np.ndarray) -> np.ndarray:
     from fp4mix.quantize.ggml_kernels import transpose
 
     columns = np.zeros((values.shape[1], len(values) + -len(values) % _LANES), np.float32)
-    transpose(np.require(values, requirements="CW"), columns)
+    transpose(np.require(values, requirements=["C", "W"]), columns)
     return columns
 
 

@@ -79,7 +79,7 @@ class Plan:
     @cached_property
     def stages(self) -> list[Stage]:
         layers: dict[int | None, list[Entry]] = defaultdict(list)
-        last = []
+        last: list[Entry] = []
         for name, entry in self.entries.items():
             # A tied head is rounded on the last layer's outputs too.
             at_end = entry.weight.component == "lm_head" or (name == self.model.head and entry.format)

@@ -127,5 +127,5 @@ def _statements(
         return
     for ours, theirs in zip(quantized.modules, replace(quantized, config=separate).modules, strict=True):
         yield f"the format of {ours.name}", ours.algorithm, theirs.algorithm
-    for key in embedded.layers | separate.layers:
+    for key in {**embedded.layers, **separate.layers}:
         yield f"the key {key}", embedded.layers.get(key), separate.layers.get(key)

@@ -121,7 +121,7 @@ def _add_gemma4(writer: Any, model: Model, shapes: Mapping[str, tuple[int, ...]]
     # Left out, llama.cpp would cap at 30.
     writer.add_final_logit_softcapping(float(config.get("final_logit_softcapping") or 0))
 
-    rope = config.get("rope_parameters") or _GEMMA4_ROPE
+    rope: dict[str, Any] = config.get("rope_parameters") or _GEMMA4_ROPE
     full, local = rope["full_attention"], rope["sliding_attention"]
     _require(model, full, rope_type=("proportional",), factor=(1,))
     _require(model, local, rope_type=("default",))
