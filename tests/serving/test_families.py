@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 from tests.serving.comparison import FP8_NOISE, TIGHT, distance, missing_parameters
 from tests.serving.engine import load, serve
 from tests.support.decode import read_file, read_tensors
+from tests.support.tiny_configs import GRANITE_MULTIPLIERS
 
 pytestmark = pytest.mark.serving
 
@@ -21,6 +22,11 @@ MODELS = {
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", {}),
     "gemma4": ("gemma4", {}),
+    "gemma4-keys-as-values": ("gemma4", {"attention_k_eq_v": True, "num_global_key_value_heads": 2}),
+    "granite": (
+        "llama",
+        {"model_type": "granite", "architectures": ["GraniteForCausalLM"], **GRANITE_MULTIPLIERS},
+    ),
     "granitemoe": ("granitemoe", {}),
     "qwen2_moe": ("qwen2_moe", {}),
     "qwen3_moe": ("qwen3_moe", {}),

@@ -29,7 +29,7 @@ def theirs(fields):
     from vllm.model_executor.models.nemotron_h import NemotronHForCausalLM
 
     config = ModelOptMixedPrecisionConfig.from_config(json.loads(json.dumps(fields)))
-    config.apply_vllm_mapper(NemotronHForCausalLM.hf_to_vllm_mapper)
+    config.apply_vllm_mapper(NemotronHForCausalLM.hf_to_vllm_mapper.get_rename_mapper())
     config.packed_modules_mapping = NemotronHForCausalLM.packed_modules_mapping
     return config
 

@@ -119,6 +119,8 @@ def gemma4(wrapper):
         layer = f"{root}layers.{index}."
         head_dim = config["global_head_dim" if kind == "full_attention" else "head_dim"]
         tensors |= gemma4_norms(layer, hidden) | attention(layer + "self_attn.", config, head_dim)
+        if kind == "full_attention" and config.get("attention_k_eq_v"):
+            del tensors[layer + "self_attn.v_proj.weight"]
         tensors |= mlp(layer + "mlp.", hidden, config["intermediate_size"])
         tensors |= bf16(
             layer,
