@@ -131,13 +131,15 @@ def test_importance_matrices_agree_both_ways(form, flags, tiny, text_file, tmp_p
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k", "q5_0", "q5_1", "q8_0", "ggml-nvfp4-unscaled"])
-def test_our_weighted_error_is_below_llama_cpps(name):
+@pytest.mark.parametrize("loudest", [1, 1e6])
+def test_our_weighted_error_is_below_llama_cpps(name, loudest):
     [library] = llamacpp.program("llama-quantize").resolve().parent.parent.glob("lib/libggml-base.so")
     quantize = ctypes.CDLL(library).ggml_quantize_chunk
     quantize.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
     random, number_format = np.random.default_rng(0), GGUF_FORMATS[name]
     weight = (0.04 * random.standard_t(6, (32, 1024))).astype(np.float32)
     importance = random.lognormal(0, 1, 1024).astype(np.float32)
+    importance[300] *= loudest
     ours = number_format.encode(weight, 0.0, importance=importance)["weight"]
     theirs = np.empty_like(ours)
     quantize(

@@ -128,8 +128,8 @@ def choose_scale_bytes(
 
 
 @inlined
-def _refit(columns: Any, importance: Any, span: Any, step: Any, shift: Any, grid: Any) -> Any:
-    """Keep the levels that a step and shift give, and move both by least squares. Returns the error too."""
+def _sums(columns: Any, importance: Any, span: Any, step: Any, shift: Any, grid: Any) -> Any:
+    """A group's weighted sums of 1, level, level², miss, miss², and level * miss."""
     first, size, row = span
     reciprocal = _reciprocal(step)
     weight = np.float32(_TINY)
@@ -143,6 +143,13 @@ def _refit(columns: Any, importance: Any, span: Any, step: Any, shift: Any, grid
         levels, levels2 = levels + weighted_level, levels2 + weighted_level * level
         misses, misses2 = misses + weighted_miss, misses2 + weighted_miss * miss
         products = products + weighted_level * miss
+    return zeros() + weight, levels, levels2, misses, misses2, products
+
+
+@inlined
+def _refit(columns: Any, importance: Any, span: Any, step: Any, shift: Any, grid: Any) -> Any:
+    """Keep the levels that a step and shift give, and move both by least squares. Returns the error too."""
+    weight, levels, levels2, misses, misses2, products = _sums(columns, importance, span, step, shift, grid)
     if grid.low < 0:
         levels = misses = zeros()
     mean_level, mean_miss = levels / (weight * _RIDGE), misses / (weight * _RIDGE)
@@ -188,6 +195,20 @@ def measure_groups(columns: Any, importance: Any, steps: Any, shifts: Any, grid:
             at = group * steps.shape[1] + row
             span = (group * size, size, row)
             store(errors, at, _error(columns, importance, span, load(steps, at), load(shifts, at), grid)[0])
+
+
+@kernel
+def sum_groups(columns: Any, importance: Any, steps: Any, shifts: Any, grid: Any, sums: Any) -> None:
+    """Fill `sums`, [6, groups, rows], with those of `_sums`."""
+    size = columns.shape[0] // steps.shape[0]
+    for group in range(steps.shape[0]):
+        for row in range(0, columns.shape[1], WIDTH):
+            at = group * steps.shape[1] + row
+            found = _sums(
+                columns, importance, (group * size, size, row), load(steps, at), load(shifts, at), grid
+            )
+            for index in range(len(found)):
+                store(sums, index * steps.size + at, found[index])
 
 
 @kernel

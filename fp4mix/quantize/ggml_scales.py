@@ -19,6 +19,9 @@ from fp4mix.quantize.minifloat import E4M3_VALUES
 SCALE_OF_BYTE = np.where(np.arange(256) < 127, E4M3_VALUES / 2, 0).astype(np.float32)
 _RISING_SCALES = np.append(SCALE_OF_BYTE[:127], np.float32(np.inf))
 _LARGEST_HALF = float(np.finfo(np.float16).max)
+_UNIT_REFITS = 2
+# They keep the least-squares system solvable when one column has all the importance, or none has any.
+_RIDGE, _TINY = 1.00001, 1e-60
 
 # The step and the shift of every group, each [groups, rows].
 Lines = tuple[np.ndarray, np.ndarray]
@@ -128,8 +131,37 @@ class NestedScales(Scales):
                 tried = np.clip(ideal + np.array(move, np.float32)[:, None, None], least, most)
                 errors = self._errors(columns, importance, _lines(*(tried * units).swapaxes(0, 1)))
                 best, lowest = np.where((errors < lowest)[:, None], tried, best), np.minimum(errors, lowest)
+            lowest = lowest.sum(axis=1, keepdims=True)
+            for _ in range(_UNIT_REFITS):
+                tried = self._refit_units(columns, importance, best, _read_halves(unit_bytes))
+                lines = _lines(*(best * _read_halves(tried)[:, :, None]).swapaxes(0, 1))
+                errors = self._errors(columns, importance, lines).sum(axis=1, keepdims=True)
+                unit_bytes, lowest = np.where(errors < lowest, tried, unit_bytes), np.minimum(errors, lowest)
         multiples = best.astype(np.int8).view(np.uint8).reshape(len(best), -1, columns.shape[1])
         return np.concatenate([unit_bytes, multiples], axis=1)
+
+    def _refit_units(
+        self, columns: np.ndarray, importance: np.ndarray, multiples: np.ndarray, units: np.ndarray
+    ) -> np.ndarray:
+        """The bytes of the units after least squares, with levels and multiples held.
+
+        The multiples are too coarse to hit a weight whose input dwarfs the others', and the units are not.
+        """
+        from fp4mix.quantize.ggml_kernels import sum_groups
+
+        lines = _lines(*(multiples * units[:, :, None]).swapaxes(0, 1))
+        sums = np.empty((6, *lines[0].shape), np.float32)
+        sum_groups(columns, importance, *lines, self.grid, sums)
+        weight, levels, levels2, misses, _, products = sums.reshape(6, *multiples[:, 0].shape).astype(
+            np.float64
+        )
+        of_step, of_shift = multiples[:, 0], -multiples[:, -1] * (self.grid.low == 0)
+        a = (of_step**2 * levels2).sum(axis=1) * _RIDGE + _TINY
+        b = (of_step * of_shift * levels).sum(axis=1)
+        c = (of_shift**2 * weight).sum(axis=1) * _RIDGE + _TINY
+        u, v = (of_step * products).sum(axis=1), (of_shift * misses).sum(axis=1)
+        moves = np.stack([c * u - b * v, a * v - b * u], axis=1) / (a * c - b * b)[:, None]
+        return _half_bytes(units + moves[:, : units.shape[1]])
 
     def lines(self, symbols: np.ndarray) -> Lines:
         kinds = 2 if self.grid.low == 0 else 1
