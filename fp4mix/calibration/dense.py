@@ -120,7 +120,8 @@ def _measure(step: Step, entry: Entry, stream: Stream, bench: Workbench) -> tupl
     def refit(rows: Tensor, first_row: int) -> Tensor:
         return shifted(rows, fitted[first_row : first_row + len(rows)] if gain else rows @ fitted)
 
-    return prepare_feedback(moments.covariance, moments.tokens), _unchanged if is_tied else refit
+    feedback = prepare_feedback(moments.covariance, moments.tokens * bench.token_worth)
+    return feedback, _unchanged if is_tied else refit
 
 
 def _fused_amaxes(entries: Sequence[Entry], bench: Workbench) -> dict[str, float]:

@@ -16,6 +16,7 @@ from fp4mix.calibration.forward import Merge, embed, empty_stream, run_steps
 from fp4mix.calibration.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.routed import calibrate_routed
 from fp4mix.calibration.samples import Samples
+from fp4mix.calibration.statistics import token_worth
 from fp4mix.calibration.stream import Stream, is_intact
 from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.errors import InputError
@@ -80,6 +81,7 @@ class CalibrationPass:
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
         self._samples = ranks.mine(sorted(samples, key=lambda sample: -len(sample.input_ids)))
         self._has_images = any(sample.images for sample in self._samples)
+        self._token_worth = token_worth(samples.tokens)
         self._room = make_room(device, scratch)
 
     @property
@@ -150,7 +152,7 @@ class CalibrationPass:
 
     def _run_block(self, block: Block, twins: dict[Track, Block], loader: Loader) -> None:
         """Stop the streams before each step that has something to round, and run the other steps unbroken."""
-        bench = Workbench(self._reference, loader, self._ranks)
+        bench = Workbench(self._reference, loader, self._ranks, self._token_worth)
         done = 0
 
         def catch_up(end: int) -> None:

@@ -138,7 +138,8 @@ def _round_ups(
     def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:
         tokens = moments.tokens[mine] + prior.tokens
         covariance = moments.covariance[mine].lerp_(prior.covariance, (prior.tokens / tokens)[:, None, None])
-        return prepare_feedback(covariance, tokens), lambda weights: shifted(weights, weights @ prior.fitted)
+        feedback = prepare_feedback(covariance, tokens * bench.token_worth)
+        return feedback, lambda weights: shifted(weights, weights @ prior.fitted)
 
     return _round(wave, range(len(ups)), track, seen, bench, prepare)
 
@@ -174,7 +175,8 @@ def _round_downs(
         def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:
             covariance, tokens = moments.covariance[mine], moments.tokens[mine]
             fitted = fit_drift(covariance, moments.cross[mine], tokens)
-            return prepare_feedback(covariance, tokens), lambda weights: shifted(weights, fitted)
+            feedback = prepare_feedback(covariance, tokens * bench.token_worth)
+            return feedback, lambda weights: shifted(weights, fitted)
 
         changes = _round(wave, [len(ups)], track, seen, bench, prepare)[0].sub_(downs)
         for (place, tokens, shares), held in zip(runs, activations, strict=True):

@@ -18,6 +18,14 @@ _PROBE_TOKENS = 128
 _DRIFT_LIMIT = 3.0
 # A covariance is symmetric, so it is summed in strips this wide, from the diagonal on.
 _STRIP = 192
+# A calibration set of this many tokens is taken at its word.
+_AMPLE_TOKENS = 32768
+_LEAST_WORTH = 1 / 8
+
+
+def token_worth(tokens: int) -> float:
+    """A small set is a narrow one too: it has few documents, and a document's tokens resemble each other."""
+    return min(1.0, max(_LEAST_WORTH, (tokens / _AMPLE_TOKENS) ** 1.5))
 
 
 class _NormLimit:

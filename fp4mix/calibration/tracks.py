@@ -41,3 +41,5 @@ class Workbench:
     reference: Stream
     loader: Loader
     ranks: Ranks
+    # What a token counts for as evidence of the inputs that other text will bring.
+    token_worth: float
