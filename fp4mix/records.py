@@ -13,7 +13,12 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fp4mix.errors import InputError
 
 
+class NewerVersionError(InputError):
+    """The file is not damaged: a later fp4mix wrote it."""
+
+
 class Record(BaseModel):
+    # Unknown keys are refused, so a new key needs a new version of the file.
     # Schemas are built on first use, which keeps the commands' start short.
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="strings")
 
@@ -31,7 +36,7 @@ def parse_record(kind: type[RecordT], data: bytes, *, where: object, version: in
     if type(found) is not int or found < 1:
         raise InputError(f"{where} has no version number. {remedy}")
     if found > version:
-        raise InputError(
+        raise NewerVersionError(
             f"{where} has version {found}, and this fp4mix reads up to version {version}. Upgrade fp4mix."
         )
     try:

@@ -101,7 +101,7 @@ def test_other_peoples_text_stays_text(tmp_path, target, words):
     inline = [child for token in tokens for child in token.children or []]
     assert {child.type for child in inline} == {"text", "code_inline", "link_open", "link_close"}
     assert all(child.attrs["href"].startswith("fp4mix-") for child in inline if child.type == "link_open")
-    assert f"Warning: {' '.join(words.split())}" in [child.content for child in inline]
+    assert f"Note: {' '.join(words.split())}" in [child.content for child in inline]
     assert sum(token.type == "heading_open" for token in tokens) == (6 if target == "vllm" else 8)
     assert [yaml.safe_load(block) for block in blocks(card, "yaml")] == [recipe]
     assert card_of(tmp_path).content == card.content

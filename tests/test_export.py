@@ -256,7 +256,16 @@ def test_the_command_ends_with_a_summary_and_a_serve_line(tiny, tmp_path, capsys
 
 @pytest.mark.parametrize(
     "flags",
-    [["--rounding", "best"], ["--samples", "0"], ["--device", "tpu"], ["--recipe", "nope"], ["--what"]],
+    [
+        ["--rounding", "best"],
+        ["--samples", "0"],
+        ["--device", "tpu"],
+        ["--recipe", "nope"],
+        ["--what"],
+        ["--recipe", ""],
+        ["--calib", ""],
+        ["--calib", "a.csv:colum=b"],
+    ],
 )
 def test_a_bad_flag_exits_with_2(tiny, tmp_path, capsys, flags):
     assert run(["export", str(tiny("llama")), str(tmp_path / "out"), *flags]) == 2

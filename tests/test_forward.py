@@ -109,5 +109,5 @@ def test_a_module_that_calibration_would_never_run_is_refused(tiny, tmp_path):
     def add_unused(tensors):
         tensors["backbone.layers.2.mixer.in_proj.weight"] = np.ones((32, 128), np.float32)
 
-    with pytest.raises(InputError, match=r"layers\.2\.mixer\.in_proj\.weight is not used"):
+    with pytest.raises(InputError, match=r"layers\.2\.mixer\.in_proj\.weight has no place"):
         export_model(tiny("nemotron_h", edit=add_unused), tmp_path / "out", **write_samples(tmp_path))

@@ -45,6 +45,15 @@ def test_a_hub_id_is_planned_without_its_weights(tiny, hub, tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_streaming_is_planned_with_room_for_a_few_shards(tiny, hub):
+    hub.publish("acme/tiny", tiny("bolt", shards=30))
+    assert (
+        0
+        < plan_export("acme/tiny", stream_download=True).download_bytes
+        < plan_export("acme/tiny").download_bytes / 2
+    )
+
+
 def test_default_recipes(tiny):
     assert formats(plan_export(tiny("qwen2_moe"))) == {
         ("experts", "nvfp4-w4a16"),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NUMBERED_SHARD = re.compile(r"-(\d+)-of-(\d+)\.safetensors$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _HEADER_READERS = 8
+_SAMPLED_TENSORS, _SAMPLE_BYTES = 32, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,17 @@ class Checkpoint:
     def stored_size(self, name: str) -> int:
         """The bytes that this tensor takes in the shards."""
         return self.tensors[name].size
+
+    @cached_property
+    def sample_digest(self) -> str:
+        """A hash of the first bytes of tensors from all over the model. No shard is downloaded for it."""
+        names = sorted(name for name, tensor in self.tensors.items() if tensor.size >= 4 * _SAMPLE_BYTES)
+        sampled = [self.tensors[name] for name in names[:: max(1, len(names) // _SAMPLED_TENSORS)]]
+        with ThreadPoolExecutor(_HEADER_READERS) as pool:
+            starts = pool.map(
+                lambda each: self.store.read_range(each.file, each.offset, _SAMPLE_BYTES), sampled
+            )
+            return hashlib.sha256(b"".join(starts)).hexdigest()
 
     def files_of(self, name: str) -> tuple[str, ...]:
         """The shards that reading this tensor touches."""

@@ -82,4 +82,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not fail a finished export.
         sys.stdout.reconfigure(errors="backslashreplace")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    # Spares the interpreter a last scan of all those objects.
+    gc.freeze()
+    sys.exit(status)

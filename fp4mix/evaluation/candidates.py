@@ -40,6 +40,8 @@ class Candidate:
 
 def gguf_candidate(source: Model, store: FileStore, name: str) -> Candidate:
     """Weights only: how llama.cpp rounds activations depends on its backend."""
+    if name not in store.sizes:
+        raise InputError(f"{store.label} lacks {name}. Restore it, or pick another preset with --variant.")
     return Candidate(name, gguf_row_reader(source, GgufFile(store, name)))
 
 

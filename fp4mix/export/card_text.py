@@ -20,7 +20,7 @@ from fp4mix.export.serve_command import docker_command, serve_command
 from fp4mix.inputs import format_size
 
 _FORK = "[HarshaVardhan3002/ROCmFPX](https://github.com/HarshaVardhan3002/ROCmFPX)"
-_LICENCE_FILE = re.compile(r"(licen[cs]e|copying|notice)[^/]*", re.IGNORECASE)
+_LICENCE_FILE = re.compile(r"(licen[cs]e|copying|notice|use_policy)[^/]*", re.IGNORECASE)
 
 Qualities = Mapping[str, Quality]
 
@@ -204,7 +204,7 @@ def _method(manifest: Manifest, report: Report | None) -> list[str]:
             "Tools: " + text(", ".join(f"{name} {version}" for name, version in variant.tools.items()))
         )
         if evidence := report and report.variant(variant.name):
-            facts += [f"Warning: {text(warning)}" for warning in evidence.warnings]
+            facts += [f"Note: {text(warning)}" for warning in evidence.warnings]
         if variant.target == "gguf":
             paragraphs.append(f"### {_label(variant)}")
         paragraphs += [

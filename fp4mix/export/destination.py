@@ -68,12 +68,22 @@ def check_destination(output: Path, source: SourceRecord, target: str, variant: 
             f"{output} already exists and is not an export of fp4mix, and --overwrite replaces only those. "
             "Choose another output, or remove it yourself."
         )
-    if not overwrite:
+    try:
         old = read_manifest(output)
-        if old.variant(variant) or not can_share(old, source, target):
-            raise InputError(
-                f"{output} already holds a finished export. Choose another output, or pass --overwrite."
-            )
+    except InputError:
+        if overwrite:
+            return
+        raise
+    shares = can_share(old, source, target)
+    if not shares and any(each.target == "gguf" and each.name != variant for each in old.variants):
+        raise InputError(
+            f"{output} holds GGUF files of {old.source.name}, and only GGUF files of the same weights under "
+            "the same name can join them. Choose another output, or remove the folder yourself."
+        )
+    if not overwrite and (old.variant(variant) or not shares):
+        raise InputError(
+            f"{output} already holds a finished export. Choose another output, or pass --overwrite."
+        )
 
 
 def publish(staged: Path, output: Path) -> None:

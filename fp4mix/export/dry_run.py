@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fp4mix.export.options import PlanOptions
 from fp4mix.export.planner import make_target, resolve_recipe
 from fp4mix.export.resources import estimate_needs
 from fp4mix.export.sources import open_source
+from fp4mix.models.model import Model
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,14 @@ def plan_export(source: str | Path, **options: object) -> PlanResult:
     `options` are the flags of `fp4mix plan`.
     """
     checked = PlanOptions.of(source=source, **options)
-    model = open_source(checked.source, checked.revision)
+    with TemporaryDirectory() as scratch:
+        shards = Path(scratch, "shards") if checked.stream_download else None
+        model = open_source(checked.source, checked.revision, shards)
+        with closing(model.checkpoint.store):
+            return _describe(model, checked)
+
+
+def _describe(model: Model, checked: PlanOptions) -> PlanResult:
     target = make_target(model, resolve_recipe(model, checked), checked)
     plan = target.plan
     needs = estimate_needs(target, plan.recipe.calibration.samples * plan.recipe.calibration.seq_len)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -38,12 +38,28 @@ def thread_count() -> int:
 
 
 def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
-    pool = ThreadPoolExecutor(thread_count())
-    try:
-        return list(pool.map(lambda task: task(), tasks))
-    finally:
-        # After a failure or Ctrl-C, only the running tasks are waited for.
-        pool.shutdown(cancel_futures=True)
+    """Each thread takes its next task itself: a future for each would wake the caller thousands of times."""
+    waiting, results = deque(enumerate(tasks)), {}
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    place, task = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = task()
+        finally:
+            waiting.clear()
+
+    with ThreadPoolExecutor(thread_count()) as pool:
+        try:
+            for worker in [pool.submit(work) for _ in range(min(thread_count(), len(waiting)))]:
+                worker.result()
+        finally:
+            # After a failure or Ctrl-C, only the running tasks are waited for.
+            waiting.clear()
+    return [results[place] for place in range(len(results))]
 
 
 class Encoder:

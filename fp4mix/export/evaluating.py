@@ -21,7 +21,7 @@ from fp4mix.evaluation.text import EvalText, load_text
 from fp4mix.export.card import record_quality
 from fp4mix.export.manifest import Manifest
 from fp4mix.export.options import DeviceName, Options
-from fp4mix.export.outputs import find_manifest, find_variants, open_output
+from fp4mix.export.outputs import find_manifest, find_variants, open_output, source_revision
 from fp4mix.export.sources import open_source
 from fp4mix.models.model import Model
 from fp4mix.progress import Progress, no_progress
@@ -76,7 +76,8 @@ def evaluate_checkpoint(
         manifest = find_manifest(store)
         files = find_variants(store, manifest, wanted)
         scratch = Path(cleanup.enter_context(_scratch_folder(store)))
-        model = open_source(source, checked.revision, scratch / "shards" if checked.stream_download else None)
+        revision = source_revision(manifest, source, checked.revision)
+        model = open_source(source, revision, scratch / "shards" if checked.stream_download else None)
         cleanup.callback(model.checkpoint.store.close)
         check_runnable(model)
         candidates = [

@@ -53,6 +53,7 @@ class Job:
             repo_id=self.options.base_model or checkpoint.store.repo_id,
             revision=checkpoint.store.revision,
             tensor_bytes=checkpoint.tensor_bytes,
+            sample_sha256=checkpoint.sample_digest if self.plan.recipe.target == "gguf" else None,
         )
 
     @cached_property

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from fp4mix.errors import InputError
 from fp4mix.export.options import ExportOptions, Options
-from fp4mix.inputs import Document, explain, read_yaml, suggest
+from fp4mix.inputs import Document, read_yaml, suggest
 from fp4mix.recipes.loading import builtin_files
 from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
 
@@ -165,10 +165,7 @@ def _resolve(job: JobSettings, base: Path) -> JobSettings:
     if job.upload:
         changes["upload"] = _fill(job.upload, names)
     if job.calib:
-        try:
-            data = CalibrationSettings(data=str(job.calib))
-        except ValidationError as error:
-            raise InputError(explain(error, CalibrationSettings)[0][1]) from None
+        data = CalibrationSettings(data=str(job.calib))
         located = data.data if data.data == BUILTIN_DATA else _locate(data.location, base)
         changes["calib"] = f"{located}{data.data.removeprefix(data.location)}"
     if job.imatrix:

@@ -43,6 +43,8 @@ class SourceRecord(Record):
     repo_id: str | None = None
     revision: str | None = None
     tensor_bytes: int
+    # For GGUF: a hash of a sample of the weights, which tells apart models of one name and size.
+    sample_sha256: str | None = None
 
 
 class CalibrationRecord(Record):
@@ -81,7 +83,9 @@ class Variant(Record):
 
     @property
     def file_bytes(self) -> int:
-        return sum(file.size for file in self.files.values())
+        """Of the weight files. A GGUF variant's first file is its model."""
+        names = [name for name in self.files if name.endswith(".safetensors")] or list(self.files)[:1]
+        return sum(self.files[name].size for name in names)
 
     @property
     def tensor_bytes(self) -> int:
@@ -157,7 +161,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def can_share(old: Manifest, source: SourceRecord, target: str) -> bool:
     """Whether a new variant may join these: only GGUF files of one model stand side by side."""
-    same_model = (old.source.name, old.source.tensor_bytes) == (source.name, source.tensor_bytes)
+    keys = ("name", "tensor_bytes", "sample_sha256")
+    same_model = all(getattr(old.source, key) == getattr(source, key) for key in keys)
     return same_model and target == "gguf" and all(variant.target == "gguf" for variant in old.variants)
 
 
@@ -175,7 +180,7 @@ def merge_manifests(old: Manifest, new: Manifest) -> Manifest:
         if new.variant(variant.name) is None and taken.isdisjoint(variant.files)
     ]
     return Manifest(
-        source=new.source,
+        source=new.source.model_copy(update={"repo_id": new.source.repo_id or old.source.repo_id}),
         variants=sorted([*kept, *new.variants], key=lambda variant: variant.name),
         side_files=dict(sorted((old.side_files | new.side_files).items())),
     )

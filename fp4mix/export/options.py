@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from fp4mix.errors import InputError
 from fp4mix.inputs import explain
-from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, RoundingName, Size, one_of
+from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size, one_of
 
 Device = Literal["auto", "cpu", "cuda"]
 ImatrixForm = Literal["gguf", "dat"]
@@ -45,6 +45,18 @@ class PlanOptions(Options):
     trust_remote_code: bool = False
     stream_download: bool = False
     shard_size: Size = 5_000_000_000
+
+    @field_validator("source", "recipe", "calib")
+    @classmethod
+    def _check_name(cls, value: str | Path | None, info: ValidationInfo) -> str | Path | None:
+        if value is not None and not str(value).strip():
+            raise ValueError(f"`{info.field_name}` is empty. Give a name or a path.")
+        if value is not None and info.field_name == "calib":
+            try:
+                CalibrationSettings(data=str(value))
+            except ValidationError as error:
+                raise ValueError(explain(error, CalibrationSettings)[0][1]) from None
+        return value
 
 
 class ExportOptions(PlanOptions):

@@ -30,6 +30,12 @@ def find_manifest(store: FileStore) -> Manifest | None:
     return parse_manifest(store.path(MANIFEST_NAME).read_bytes(), f"{MANIFEST_NAME} in {store.label}")
 
 
+def source_revision(manifest: Manifest | None, source: str | Path, asked: str | None) -> str | None:
+    """The commit that the export was made from, unless another is asked for. The branch may have moved."""
+    is_recorded = manifest and manifest.source.name == source and not Path(source).exists()
+    return asked or (manifest.source.revision if manifest and is_recorded else None)
+
+
 def find_variants(store: FileStore, manifest: Manifest | None, wanted: str | None) -> dict[str, str | None]:
     """Each variant's GGUF file by its name, or None for a checkpoint for vLLM.
 

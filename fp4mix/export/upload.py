@@ -17,6 +17,7 @@ from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import Fp4mixError
 from fp4mix.export.checks.findings import condense
 from fp4mix.export.manifest import Manifest, read_manifest, record_bytes
+from fp4mix.export.outputs import find_variants
 from fp4mix.export.upload_access import check_repo_id, create_repository, upload_errors
 from fp4mix.export.upload_plan import Remote, UploadPlan, plan_upload, read_remote
 from fp4mix.export.verifying import verify_checkpoint
@@ -55,7 +56,7 @@ def upload_checkpoint(
     """
     folder = Path(output).expanduser()
     whole = read_manifest(folder)
-    manifest = whole if variant is None else whole.only(variant)
+    manifest = whole if variant is None else whole.only(*find_variants(FolderStore(folder), whole, variant))
     check_repo_id(repo_id, manifest.source.repo_id)
     with upload_errors(repo_id):
         if not dry_run and get_token() is None:

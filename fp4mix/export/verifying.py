@@ -13,9 +13,10 @@ from fp4mix.export.checks.checkpoint import check_checkpoint
 from fp4mix.export.checks.files import check_hashes
 from fp4mix.export.checks.findings import Findings
 from fp4mix.export.manifest import MANIFEST_NAME, Manifest
-from fp4mix.export.outputs import find_manifest, find_variants, open_output
+from fp4mix.export.outputs import find_manifest, find_variants, open_output, source_revision
 from fp4mix.export.sources import open_source
 from fp4mix.progress import Progress, no_progress
+from fp4mix.records import NewerVersionError
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ def verify_checkpoint(
         store, wanted = open_output(output, variant)
         cleanup.callback(store.close)
         _refuse_other_folders(store)
-        model = None if source is None else open_source(source, revision)
-        if model:
-            cleanup.callback(model.checkpoint.store.close)
         findings = Findings(made_by_fp4mix=MANIFEST_NAME in store.sizes)
         manifest = _read_manifest(store, findings)
+        model = None if source is None else open_source(source, source_revision(manifest, source, revision))
+        if model:
+            cleanup.callback(model.checkpoint.store.close)
         files = find_variants(store, manifest, wanted)
         for name, file in files.items():
             if file is None:
@@ -86,6 +87,8 @@ def _refuse_other_folders(store: FileStore) -> None:
 def _read_manifest(store: FileStore, findings: Findings) -> Manifest | None:
     try:
         return find_manifest(store)
+    except NewerVersionError:
+        raise
     except InputError as error:
         findings.problems.append(str(error))
         return None

@@ -24,7 +24,8 @@ _REMEDY = "Take the config and the weights from one version of the model."
 
 
 def to_tensor(array: np.ndarray) -> Tensor:
-    """The same memory, BF16 included."""
+    """The same memory, BF16 included, unless it is read-only, which torch cannot express."""
+    array = array if array.flags.writeable else array.copy()
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -361,9 +361,7 @@ def point_client_at(url, home, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
-    for name, value in (
-        settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1"}
-    ).items():
+    for name, value in (settings | {"HF_ENDPOINT": url, "HF_TOKEN": TOKEN, "no_proxy": "127.0.0.1"}).items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.setattr(constants, "ENDPOINT", url)
     monkeypatch.setattr(

@@ -21,6 +21,8 @@ def make_gguf_target(model: Model, recipe: Recipe, options: PlanOptions) -> Gguf
         raise InputError("A target size is for vLLM recipes. For GGUF, choose the preset by `fp4mix plan`.")
     asks_for_data = options.calib or options.samples or options.seq_len
     rounding, notes = recipe.rounding, []
+    if "shard_size" in options.model_fields_set:
+        notes.append("A GGUF export is one file, so the shard size is not used.")
     if options.imatrix:
         if asks_for_data or options.rounding not in (None, "weighted"):
             raise InputError(
