@@ -89,7 +89,7 @@ def test_paths_start_at_the_list_and_never_at_the_current_folder(tmp_path, monke
         ("recipe: [a, ~]", "line 2: the list of recipes is empty"),
         ("recipe: a\n    recipes: [b]", "line 5: .*Keep one"),
         ("imatrix: data\\a.dat", "line 2: .*backslash"),
-        ("calib: a.txt:colum=x", "line 2: .*Did you mean `column`"),
+        ("calib: a.txt:colum=x", "line 4: .*Did you mean `column`"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, line, message):
