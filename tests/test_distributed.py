@@ -74,7 +74,8 @@ def assert_work_is_halved(ranks):
 
 
 def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_path):
-    source, options = tiny("bolt"), write_samples(tmp_path, SAMPLES)
+    # Two roundings are two draws of noise, which a wider model and a longer text average out.
+    source, options = tiny("bolt", hidden_size=256, moe_latent_size=128), write_samples(tmp_path, SAMPLES)
     arguments = ["export", source, tmp_path / "two", *as_flags(options)]
     (_, message, status), _ = two_ranks(*arguments, DIE="1:4")
     assert status == 1
@@ -85,11 +86,14 @@ def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_
     ranks = two_ranks(*arguments)
     assert_work_is_halved(ranks)
     assert "after the layer 3 of 7" in ranks[0][1]
-    export_model(source, tmp_path / "one", **options)
+    command = [sys.executable, "-m", "fp4mix", "export", source, tmp_path / "one", *as_flags(options)]
+    subprocess.run(command, env=os.environ | LOOPBACK, check=True)
     text = tmp_path / "text.txt"
-    text.write_text(" ".join(map(str, np.random.default_rng(1).integers(10**6, size=4000))))
+    text.write_text(" ".join(map(str, np.random.default_rng(1).integers(10**6, size=8000))))
     one, two = (
-        evaluate_checkpoint(tmp_path / name, source, text=text, chunks=30).quality.kld
+        evaluate_checkpoint(
+            tmp_path / name, source, text=text, chunks=80, cache=tmp_path / "cache"
+        ).quality.kld
         for name in ("one", "two")
     )
     assert two == pytest.approx(one, rel=0.02)
