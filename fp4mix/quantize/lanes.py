@@ -12,8 +12,8 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.extending import models, overload, register_model
 
 WIDTH = 16
 _INT = ir.IntType(32)
@@ -30,7 +30,14 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A part of a kernel. Vectors stay in registers only if no call is left."""
-    return numba.njit(function, error_model="numpy", forceinline=True, no_cpython_wrapper=True)
+    # numba's annotations leave out the last option.
+    options: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(function, **options)
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """numba's, without its annotation, which has callers pass the definition's first argument too."""
+    return extending.intrinsic(definition)
 
 
 class Lanes(types.Type):
