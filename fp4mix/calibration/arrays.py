@@ -19,7 +19,7 @@ _WINDOW_ELEMENTS = 1 << 23
 
 
 class TokenArray:
-    """Rows of one shape, one a token, that start as zeros."""
+    """Rows of one shape, one a token. Write or `clear` them before reading."""
 
     def __init__(self, tokens: int, row_shape: tuple[int, ...], dtype: torch.dtype, device: torch.device):
         self.tokens, self.row_shape, self.dtype, self.device = tokens, row_shape, dtype, device
@@ -33,6 +33,10 @@ class TokenArray:
         raise NotImplementedError
 
     def write(self, start: int, rows: Tensor) -> None:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        """Fill a new array with zeros."""
         raise NotImplementedError
 
     def take(self, tokens: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ class TokenArray:
 class _InMemory(TokenArray):
     def open(self, room: Room, size: int) -> TokenArray:
         self._room, self._size = room, size
-        self._rows = torch.zeros(self.tokens, *self.row_shape, dtype=self.dtype, device=self.device)
+        self._rows = torch.empty(self.tokens, *self.row_shape, dtype=self.dtype, device=self.device)
         room.free_bytes -= size
         return self
 
@@ -59,6 +63,9 @@ class _InMemory(TokenArray):
 
     def write(self, start: int, rows: Tensor) -> None:
         self._rows[start : start + len(rows)] = rows
+
+    def clear(self) -> None:
+        self._rows.zero_()
 
     def take(self, tokens: Tensor) -> Tensor:
         return self._rows.index_select(0, tokens)
@@ -94,6 +101,9 @@ class _OnDisk(TokenArray):
         self._file.seek(start * self._row_bytes)
         self._file.write(rows.cpu().contiguous().numpy().data)
         self._file.flush()
+
+    def clear(self) -> None:
+        """A new file reads as zeros already."""
 
     def _mapped(self, tokens: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Each window that holds some of the tokens, their rows in it, and their places among `tokens`."""

@@ -109,6 +109,7 @@ class Stream:
     def create(self, key: str, like: TokenArray) -> TokenArray:
         """Add an array of zeros."""
         self.arrays[key] = self.room.allocate(self.tokens, like.row_shape, like.dtype)
+        self.arrays[key].clear()
         return self.arrays[key]
 
     def drop(self, *keys: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import io
-import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -17,6 +16,7 @@ from fp4mix.cli.eval import evaluate
 from fp4mix.cli.export import export
 from fp4mix.cli.output import report_error, show_logs
 from fp4mix.cli.plan import plan
+from fp4mix.cli.process import tune_process
 from fp4mix.cli.recipes import recipes
 from fp4mix.cli.upload import upload
 from fp4mix.cli.verify import verify
@@ -75,14 +75,11 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    # Nothing here multiplies with numpy's BLAS, whose idle threads would spin against ours.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "1")
-    # Imports and plans make many lasting objects, which the default setting scans over and over.
-    gc.set_threshold(200_000)
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not fail a finished export.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
-    # Spares the interpreter a last scan of all those objects.
+    # Spares the interpreter a last scan of every object.
     gc.freeze()
     sys.exit(status)
