@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ def choose_device(name: str) -> torch.device:
         raise InputError("torch finds no CUDA device. Pass --device cpu, or install a CUDA build of torch.")
     if name == "cpu" or not available:
         return torch.device("cpu")
+    if not find_spec("triton"):
+        raise InputError("The GPU kernels need Triton. Run `pip install triton`, or pass --device cpu.")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device

@@ -1,0 +1,23 @@
+import sys
+
+import pytest
+import torch
+
+from fp4mix.calibration.devices import choose_device
+from fp4mix.errors import InputError
+
+
+def test_cuda_without_a_device_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert choose_device("auto").type == "cpu"
+    with pytest.raises(InputError, match=r"no CUDA device.*--device cpu"):
+        choose_device("cuda")
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_a_gpu_without_triton_is_refused(monkeypatch, name):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert choose_device("cpu").type == "cpu"
+    with pytest.raises(InputError, match=r"pip install triton.*--device cpu"):
+        choose_device(name)
