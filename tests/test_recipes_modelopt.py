@@ -11,10 +11,10 @@ from fp4mix.models.describe import describe_model
 from fp4mix.recipes.loading import dump_recipe, load_recipe
 from fp4mix.recipes.matching import match_rules
 from tests.support.decode import read_tensors
+from tests.support.modelopt_exports import LIGHTNING, modelopt_checkpoint
 
 pytestmark = pytest.mark.slow
 
-LIGHTNING = "models/nvidia/NVIDIA-Nemotron-3.5-Lightning-30B-A3B-BF16/ptq/w4a16_nvfp4_4o6"
 NVFP4 = {"num_bits": "e2m1", "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": "e4m3"}}
 FP8 = {"num_bits": "e4m3"}
 
@@ -37,27 +37,9 @@ def write(folder, *entries, algorithm="max"):
     return folder / "mine.yaml"
 
 
-def modelopt_export(source, recipe, out):
-    import modelopt.torch.quantization as mtq
-    import torch
-    import transformers
-    from modelopt.recipe import load_recipe
-    from modelopt.torch.export import export_hf_checkpoint
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
-    ids = torch.randint(21, 384, (2, 64), generator=torch.Generator().manual_seed(0))
-    # Its search for scales needs a GPU, and chooses no format.
-    mtq.quantize(
-        model,
-        load_recipe(recipe).quantize.model_dump() | {"algorithm": "max"},
-        lambda model: model(ids, use_cache=False),
-    )
-    export_hf_checkpoint(model, export_dir=out)
-
-
 def test_the_lightning_recipe_gives_modelopts_own_formats(tiny, tmp_path):
     source, theirs, ours = tiny("nemotron_h"), tmp_path / "theirs", tmp_path / "ours"
-    modelopt_export(source, LIGHTNING, theirs)
+    modelopt_checkpoint(source, theirs, LIGHTNING)
     fp4mix.export_model(source, ours, recipe=LIGHTNING, samples=2, seq_len=64)
 
     def summary(folder):
