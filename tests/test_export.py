@@ -163,10 +163,10 @@ def test_a_training_runs_files_and_paths_are_not_published(tiny, tmp_path):
 
 def test_what_a_server_would_miss_is_pointed_out(tiny, tmp_path):
     source = copy_of(tiny("bolt"), tmp_path)
-    assert not any("lacks" in note or "no tokenizer" in note for note in plan_export(source).notes)
+    assert not any("lacks" in note or "no tokenizer" in note for note in plan_export(source).warnings)
     for name in ("tokenizer.json", "configuration_nemotron_h_puzzle.py"):
         (source / name).unlink()
-    notes = " ".join(plan_export(source).notes)
+    notes = " ".join(plan_export(source).warnings)
     assert "has no tokenizer" in notes
     assert "lacks configuration_nemotron_h_puzzle.py" in notes
 

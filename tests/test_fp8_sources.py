@@ -167,7 +167,7 @@ def test_the_plan_counts_the_bytes_that_the_source_has(tiny, tmp_path):
     assert plan.source_bytes == sum(array.nbytes for array in stored.values())
     assert sum(row.source_bytes for row in plan.components) == pytest.approx(plan.source_bytes, abs=100)
     assert plan.output_bytes == plan_export(twin).output_bytes
-    assert any("is FP8" in note for note in plan.notes)
+    assert any("is FP8" in note for note in plan.warnings)
 
 
 def test_verify_and_eval_take_it_as_their_source(tiny, tmp_path):

@@ -255,6 +255,11 @@ def test_what_the_file_could_not_express_is_refused(tiny, tmp_path, file, change
     with pytest.raises(InputError, match=message):
         fp4mix.export_model(path.parent, tmp_path / "out", recipe="gguf-nvfp4")
     assert not list(tmp_path.glob("out*"))
+    try:
+        foretold = " ".join(fp4mix.plan_export(path.parent, recipe="gguf-nvfp4").warnings)
+    except InputError as error:
+        foretold = str(error)
+    assert message in foretold
 
 
 def test_an_unknown_tensor_is_not_dropped(tmp_path):

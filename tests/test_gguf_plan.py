@@ -82,11 +82,11 @@ def test_the_six_bit_and_strix_mixes(e4b):
 
 
 def test_fallbacks_and_what_is_left_out_are_announced(tiny):
-    notes = " ".join(fp4mix.plan_export(tiny("gemma4"), recipe="rocmfpx-q3").notes)
+    notes = " ".join(fp4mix.plan_export(tiny("gemma4"), recipe="rocmfpx-q3").warnings)
     assert "q5_k tensors will be q5_1, because their row length is not a multiple of 256" in notes
     assert "text model alone" in notes
     assert "Stock llama.cpp refuses" in notes
-    assert "refuses" not in " ".join(fp4mix.plan_export(tiny("gemma4"), recipe="gguf-nvfp4").notes)
+    assert "refuses" not in " ".join(fp4mix.plan_export(tiny("gemma4"), recipe="gguf-nvfp4").warnings)
 
 
 def test_nvfp4_has_a_scale_tensor_only_where_llama_cpp_applies_it(tiny, tmp_path):

@@ -108,7 +108,7 @@ def test_a_rule_for_everything_spares_what_must_stay_and_says_so(tiny, tmp_path)
     plan = plan_export(tiny("bolt", mtp=True), recipe=recipe)
     quantized = {component for component, _ in formats(plan)}
     assert quantized == {"attention", "experts", "shared_experts", "mamba", "latent", "lm_head"}
-    notes = " ".join(plan.notes)
+    notes = " ".join(plan.warnings)
     assert all(word in notes for word in ("router", "vision tower", "draft", "embeddings", "linear layers"))
 
 
@@ -119,7 +119,7 @@ def test_a_tied_head_stays_even_when_it_is_stored(tiny, tmp_path):
     source = tiny("llama", tie_word_embeddings=True, edit=store_head)
     plan = plan_export(source, recipe=write_recipe(tmp_path, ("*", "nvfp4-w4a16")))
     assert {component for component, _ in formats(plan)} == {"attention", "mlp"}
-    assert any("lm_head" in note and "tied" in note for note in plan.notes)
+    assert any("lm_head" in note and "tied" in note for note in plan.warnings)
 
 
 def test_bad_shapes_are_found_in_the_headers(tiny):

@@ -55,5 +55,5 @@ def plan(
     downloads = f", and {format_size(result.download_bytes)} for downloads" if result.download_bytes else ""
     memory, disk = format_size(result.peak_memory_bytes), format_size(result.disk_bytes)
     say(f"The export needs about {memory} of memory and {disk} of disk{downloads}.")
-    for text in result.notes:
+    for text in result.warnings:
         say(f"note: {text}")

@@ -44,7 +44,7 @@ class PlanResult:
     peak_memory_bytes: int
     disk_bytes: int
     download_bytes: int
-    notes: list[str]
+    warnings: list[str]
 
 
 def plan_export(source: str | Path, **options: object) -> PlanResult:
@@ -80,5 +80,5 @@ def _describe(model: Model, checked: PlanOptions) -> PlanResult:
         peak_memory_bytes=needs.memory,
         disk_bytes=needs.disk,
         download_bytes=downloads[1] if downloads else 0,
-        notes=target.notes,
+        warnings=[*target.notes, *target.obstacles()],
     )

@@ -44,6 +44,10 @@ class Target(ABC):
             )
         return notes
 
+    def obstacles(self) -> list[str]:
+        """Why the export would be refused, where the sizes can be planned all the same."""
+        return []
+
     @property
     def settings(self) -> dict[str, object]:
         """What shapes the files besides the source, the recipe and the samples. It gets published."""

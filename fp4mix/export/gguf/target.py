@@ -19,6 +19,7 @@ from fp4mix.checkpoint.gguf_writer import lay_out_gguf
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import DTYPES
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
+from fp4mix.errors import InputError
 from fp4mix.export.gguf.architectures import Constants
 from fp4mix.export.gguf.checks import check_gguf
 from fp4mix.export.gguf.importance import keep_importance, kept_importances, match_importances
@@ -55,6 +56,13 @@ class GgufTarget(Target):
     def notes(self) -> list[str]:
         fork = "Stock llama.cpp refuses the ROCmFPX tensor types. The file needs a build of the ROCmFPX fork."
         return [*super().notes, *self._gaps, *([fork] if self._needs_fork else [])]
+
+    def obstacles(self) -> list[str]:
+        try:
+            self.constants()
+        except InputError as error:
+            return [f"The export would be refused: {error}"]
+        return []
 
     @property
     def settings(self) -> dict[str, object]:
