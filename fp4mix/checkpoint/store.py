@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp4mix.errors import InputError
+
+# Where the Hub client keeps a download. The folder's own name is only a commit hash.
+_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$", re.ASCII)
 
 
 class FileStore(ABC):
@@ -48,7 +52,9 @@ class FolderStore(FileStore):
         self.folder = folder
         # What belongs to the checkpoint, and is never written to.
         self.place = folder
-        self.label = folder.resolve().name
+        snapshot = _SNAPSHOT.search(folder.resolve().as_posix())
+        self.repo_id = snapshot[1].replace("--", "/", 1) if snapshot else None
+        self.label = self.repo_id or folder.resolve().name
         self.sizes = dict(sorted(_list_files(folder)))
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
