@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import uuid
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fp4mix.errors import InputError
+from fp4mix.inputs import parse_json
 
 
 class NewerVersionError(InputError):
@@ -28,10 +28,7 @@ RecordT = TypeVar("RecordT", bound=Record)
 
 def parse_record(kind: type[RecordT], data: bytes, *, where: object, version: int, remedy: str) -> RecordT:
     """Parse a JSON object whose `version` is at most ours. `remedy` ends the message for a damaged one."""
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} is not valid JSON ({error}). {remedy}") from None
+    fields = parse_json(data, str(where), remedy)
     found = fields.get("version") if isinstance(fields, dict) else None
     if type(found) is not int or found < 1:
         raise InputError(f"{where} has no version number. {remedy}")

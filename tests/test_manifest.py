@@ -43,7 +43,7 @@ def edited(**changes):
         (edited(version="1"), "no version number"),
         ("[]", "no version number"),
         (edited()[:50], "not valid JSON"),
-        ("[" * 100_000, "not valid JSON"),
+        ("[" * 100_000, "nested over the limit"),
         (edited(variants=[]), "damaged at variants"),
         *[
             (edited(side_files={name: record_bytes(b"").model_dump()}), "inside the folder")

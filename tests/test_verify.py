@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -280,7 +281,7 @@ def test_the_manifest_shows_any_change_but_the_cards(bolt, copy):
     found = problems(copy)
     assert f"{shard.name} has changed" in found and "LICENSE is missing" in found
     manifest.write_text("{")
-    assert "fp4mix-manifest.json in copy is not valid JSON" in problems(copy)
+    assert re.search(r"fp4mix-manifest.json in copy, line \d+, .*not valid JSON", problems(copy))
 
 
 def test_a_downloaded_snapshot_and_a_hub_id_verify(bolt, tiny, tmp_path, hub):

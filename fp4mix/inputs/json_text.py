@@ -16,7 +16,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-def parse_json(data: bytes, label: str) -> Any:
+def parse_json(data: bytes, label: str, remedy: str = "Mend the file, or download it again.") -> Any:
     """`label` names the file in messages. NaN and Infinity pass, since transformers writes them."""
     if len(data) > MAX_JSON_BYTES:
         raise InputError(f"{label} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON. Is it damaged?")
@@ -32,8 +32,7 @@ def parse_json(data: bytes, label: str) -> Any:
         return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise InputError(
-            f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Mend the file, or download it again."
+            f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). {remedy}"
         ) from None
     except ValueError as error:
         raise InputError(f"{label}: {error}") from None
