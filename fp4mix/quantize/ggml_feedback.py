@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4mix.quantize.base import Parts
 from fp4mix.quantize.feedback import Feedback
 from fp4mix.quantize.feedback_solver import solve
-from fp4mix.quantize.ggml_formats import as_columns, relative_importance
+from fp4mix.quantize.ggml_formats import as_columns, scaled_importance
 from fp4mix.quantize.ggml_layouts import Grid
 from fp4mix.quantize.ggml_scales import ByteScales
 from fp4mix.quantize.grids import FixedScales, Levels, SearchedScales
@@ -39,7 +39,7 @@ def round_blocks(
     else:
         energies = feedback.covariance.diagonal(dim1=1, dim2=2).expand(batch, -1).cpu().numpy()
         symbols = [
-            scales.fit(as_columns(matrix), relative_importance(energy, len(energy)), True)[:, :, :rows]
+            scales.fit(as_columns(matrix), scaled_importance(energy, len(energy)), True)[:, :, :rows]
             for matrix, energy in zip(weights.cpu().numpy(), energies, strict=True)
         ]
         lines = torch.from_numpy(np.array([scales.lines(each) for each in symbols])).to(weights.device).mT

@@ -106,7 +106,7 @@ class BlockFormat(GgmlFormat):
         from fp4mix.quantize.ggml_kernels import round_to_codes
 
         search = search or importance is not None
-        weighting = relative_importance(importance, weight.shape[1])
+        weighting = scaled_importance(importance, weight.shape[1])
         packed = np.empty(self.part_specs(*weight.shape)["weight"][1], np.uint8)
         for run in _runs(len(weight)):
             columns = as_columns(weight[run].astype(np.float32, order="C"))
@@ -202,7 +202,7 @@ def as_columns(values: np.ndarray) -> np.ndarray:
     return columns
 
 
-def relative_importance(importance: np.ndarray | None, columns: int) -> np.ndarray:
+def scaled_importance(importance: np.ndarray | None, columns: int) -> np.ndarray:
     """Scaled by a power of two to at most 1, so that sums of errors neither overflow nor vanish."""
     if importance is None or not importance.max() > 0:
         return np.ones(columns, np.float32)
