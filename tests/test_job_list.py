@@ -76,6 +76,8 @@ def test_paths_start_at_the_list_and_never_at_the_current_folder(tmp_path, monke
         ("sampels: 4", "line 4: unknown key `sampels`. Did you mean `samples`"),
         ("samples: many", "line 4: `samples` should be a whole number"),
         ("samples: 1.000", "line 4: .*ambiguous"),
+        ("eval: {chunks: 1.000}", "line 4: .*ambiguous"),
+        ("eval: {chunk_tokens: 16.000}", "line 4: .*ambiguous"),
         ("chunks: 4", "line 4: .*belongs under `eval`"),
         ("eval: {chunk: 4}", "line 4: .*Did you mean `chunks`"),
         ("eval: wiki.txt", "line 4: `eval` should be true, false, or keys"),

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from fp4mix.errors import InputError
 from fp4mix.export.options import ExportOptions, Options
-from fp4mix.inputs import Document, read_yaml, suggest
+from fp4mix.inputs import Count, Document, read_yaml, suggest
 from fp4mix.recipes.loading import builtin_files
 from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
 
@@ -24,8 +24,8 @@ _FILE_SUFFIXES = (".yaml", ".yml", ".txt", ".json", ".jsonl", ".csv", ".parquet"
 
 class EvalSettings(Options):
     text: Path | None = None
-    chunks: int | None = Field(default=None, ge=1)
-    chunk_tokens: int | None = Field(default=None, ge=8)
+    chunks: Count | None = Field(default=None, ge=1)
+    chunk_tokens: Count | None = Field(default=None, ge=8)
     weights_only: bool = False
     cache: Path | None = None
 
@@ -43,14 +43,6 @@ class JobSettings(ExportOptions):
     def _read_name(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, list | dict):
             raise ValueError(f"`{info.field_name}` should be one name or path.")
-        return value
-
-    @field_validator("samples", "seq_len", mode="before")
-    @classmethod
-    def _read_count(cls, value: Any) -> Any:
-        # pydantic would read a German thousand, 1.000, as one.
-        if re.fullmatch(r"\d+\.\d{3}", str(value)):
-            raise ValueError(f"{value!r} is ambiguous. Write a whole number without separators.")
         return value
 
     @field_validator("eval", mode="before")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import explain
+from fp4mix.inputs import Count, explain
 from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size, one_of
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -37,8 +37,8 @@ class PlanOptions(Options):
     rounding: RoundingName | None = None
     target_size: Size | None = None
     calib: str | Path | None = None
-    samples: int | None = Field(None, ge=1, le=MAX_SAMPLES)
-    seq_len: int | None = Field(None, ge=2, le=MAX_SEQ_LEN)
+    samples: Count | None = Field(None, ge=1, le=MAX_SAMPLES)
+    seq_len: Count | None = Field(None, ge=2, le=MAX_SEQ_LEN)
     imatrix: Path | None = None
     save_imatrix: Annotated[ImatrixForm, one_of("save_imatrix", ImatrixForm)] | None = None
     device: DeviceName = "auto"

@@ -1,10 +1,11 @@
 """pydantic's errors as causes with advice."""
 
+import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 Location = tuple[str | int, ...]
@@ -20,6 +21,16 @@ _EXPECTED = {
     "string": "one piece of text",
     "tuple": "a list, with `- ` before each item",
 }
+
+
+def _refuse_separators(value: Any) -> Any:
+    # pydantic would read a German thousand, 1.000, as one.
+    if isinstance(value, str) and re.fullmatch(r"\d+([.,' ]\d{3})+", value.strip()):
+        raise ValueError(f"{value!r} is ambiguous. Write a whole number without separators.")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_refuse_separators)]
 
 
 class FieldError(ValueError):

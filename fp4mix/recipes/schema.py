@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import FieldError, parse_size, suggest
+from fp4mix.inputs import Count, FieldError, parse_size, suggest
 from fp4mix.quantize.base import Rounding
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
@@ -158,8 +158,8 @@ class Rule(_Section):
 
 class CalibrationSettings(_Section):
     data: str = Field(default=BUILTIN_DATA, min_length=1)
-    samples: int = Field(default=64, ge=1, le=MAX_SAMPLES)
-    seq_len: int = Field(default=512, ge=2, le=MAX_SEQ_LEN)
+    samples: Count = Field(default=64, ge=1, le=MAX_SAMPLES)
+    seq_len: Count = Field(default=512, ge=2, le=MAX_SEQ_LEN)
 
     @field_validator("data", mode="before")
     @classmethod
@@ -167,14 +167,6 @@ class CalibrationSettings(_Section):
         if isinstance(value, str) and _fold(value) in (BUILTIN_DATA, "built-in"):
             return BUILTIN_DATA
         return str(value) if isinstance(value, Path) else value
-
-    @field_validator("samples", "seq_len", mode="before")
-    @classmethod
-    def _refuse_separators(cls, value: Any) -> Any:
-        # pydantic would read a German thousand, 1.000, as one.
-        if isinstance(value, str) and re.fullmatch(r"\d+([.,' ]\d{3})+", value.strip()):
-            raise ValueError(f"{value!r} is ambiguous. Write a whole number without separators.")
-        return value
 
     @field_validator("data")
     @classmethod
