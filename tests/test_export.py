@@ -274,9 +274,11 @@ def test_a_bad_flag_exits_with_2(tiny, tmp_path, capsys, flags):
     assert "Traceback" not in error
 
 
-def test_a_folder_in_the_hub_cache_is_named_by_its_repository(tiny, tmp_path):
+def test_a_folder_in_the_hub_cache_is_known_by_its_repository_and_commit(tiny, tmp_path):
     source = shutil.copytree(tiny("llama"), tmp_path / "models--acme--tiny-7b" / "snapshots" / ("0a" * 20))
     export_model(source, tmp_path / "out", rounding="max")
     card = (tmp_path / "out" / "README.md").read_text()
     assert "base_model: acme/tiny-7b" in card and "# tiny-7b" in card
-    assert source.name not in card
+    assert (
+        json.loads((tmp_path / "out/fp4mix-manifest.json").read_text())["source"]["revision"] == source.name
+    )

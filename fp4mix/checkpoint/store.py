@@ -11,7 +11,7 @@ from pathlib import Path
 from fp4mix.errors import InputError
 
 # Where the Hub client keeps a download. The folder's own name is only a commit hash.
-_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[0-9a-f]{40}$", re.ASCII)
+_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/([0-9a-f]{40})$", re.ASCII)
 
 
 class FileStore(ABC):
@@ -52,8 +52,8 @@ class FolderStore(FileStore):
         self.folder = folder
         # What belongs to the checkpoint, and is never written to.
         self.place = folder
-        snapshot = _SNAPSHOT.search(folder.resolve().as_posix())
-        self.repo_id = snapshot[1].replace("--", "/", 1) if snapshot else None
+        if snapshot := _SNAPSHOT.search(folder.resolve().as_posix()):
+            self.repo_id, self.revision = snapshot[1].replace("--", "/", 1), snapshot[2]
         self.label = self.repo_id or folder.resolve().name
         self.sizes = dict(sorted(_list_files(folder)))
 

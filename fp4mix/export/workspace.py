@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.export.destination import work_folder
@@ -93,7 +94,8 @@ class Workspace:
                 )
         changed = [name for name, now in job.inputs.items() if records and records[0].inputs.get(name) != now]
         if changed and not job.options.overwrite:
-            moved = "source" in changed and records[0].revision
+            is_local = isinstance(job.plan.model.checkpoint.store, FolderStore)
+            moved = "source" in changed and records[0].revision and not is_local
             remedy = f"Pass --revision {records[0].revision}" if moved else "Go back to the earlier ones"
             raise InputError(
                 f"{self.folder.parent} holds an unfinished export, and the {' and the '.join(changed)} "
