@@ -163,6 +163,46 @@ def test_an_expert_with_few_tokens_or_none_is_no_worse_than_under_search(starved
     assert shares.max() < 1
 
 
+def test_starved_experts_that_undo_drift_leave_the_model_no_worse_than_under_search(tmp_path):
+    """Deep in a model the refit moves weights on purpose, so the judge is the model's output."""
+
+    def edit(tensors):
+        uneven(tensors)
+        for name in tensors:
+            if name.endswith("e_score_correction_bias"):
+                tensors[name][:] = 40 - np.linspace(0, 0.9, 24)
+
+    source = build("bolt", tmp_path / "source", edit=edit, **block_settings("EEE", "24x160 " * 3, top_k=2))
+    output = export(source, tmp_path / "gptq", "gptq", samples=SEEN[:8])
+    ours, searched = decode(output), decode(export(source, tmp_path / "search", "search"))
+    layers = json.loads((output / "fp4mix-report.json").read_text())["variants"][0]["experts"]
+    few = [
+        f".layers.{layer['layer']}.mixer.experts.{number}."
+        for layer in layers
+        for number, tokens in enumerate(layer["tokens"])
+        if tokens < 32
+    ]
+    swapped = ours | {name: searched[name] for name in ours if any(expert in name for expert in few)}
+    exact, *others = (
+        reference_model(source, weights)(UNSEEN, use_cache=False).logits for weights in (None, ours, swapped)
+    )
+    with_ours, with_searched = ((logits - exact).square().sum(dim=-1) for logits in others)
+    is_routed_there = (with_ours - with_searched).abs() > 1e-3 * with_ours
+    assert is_routed_there.sum() > 50
+    assert (with_ours / with_searched)[is_routed_there].median() < 1
+
+
+@pytest.mark.parametrize(("asked", "advice"), [(2, "and --samples 32."), (64, "and at least 32 samples.")])
+def test_the_warning_about_starved_experts_says_what_to_pass(starved, tmp_path, asked, advice):
+    options = write_samples(tmp_path, SEEN[:2].tolist()) | {"samples": asked}
+    result = export_model(starved, tmp_path / "out", recipe=write_recipe(tmp_path, NVFP4), **options)
+    tokens = routed_tokens(result.output)
+    counts = (
+        f"{(tokens < 128).sum()} of 24 experts saw fewer than 128 tokens, and {(tokens == 0).sum()} saw none"
+    )
+    assert any(warning.startswith(counts) and warning.endswith(advice) for warning in result.warnings)
+
+
 def test_an_expert_without_tokens_gets_the_widest_input_scale_of_its_layer(starved, tmp_path):
     rule = {"component": "experts", "format": "nvfp4-w4a4"}
     output = export(starved, tmp_path / "max", "max", rule, SEEN[:8])

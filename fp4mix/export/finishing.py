@@ -114,8 +114,12 @@ def _starved_experts(job: Job, stages: Sequence[StageRecord]) -> list[str]:
         return []
     # Enough for the median starved expert, within reason for those that saw nothing.
     factor = min(16, math.ceil(FEW_TOKENS / max(1, few[len(few) // 2])))
+    needed = len(job.samples) * factor
+    more = (
+        f"--samples {needed}" if needed > plan.recipe.calibration.samples else f"at least {needed:,} samples"
+    )
     return [
         f"{len(few):,} of {len(counts):,} experts saw fewer than {FEW_TOKENS} tokens, and "
-        f"{few.count(0):,} saw none. They fall back on their layer's statistics. For better ones, pass "
-        f"--calib with more varied text and --samples {len(job.samples) * factor}."
+        f"{few.count(0):,} saw none. They gain little from calibration. For better ones, pass "
+        f"--calib with more varied text, and {more}."
     ]
