@@ -23,7 +23,8 @@ def tune_process() -> None:
 
 def _avoid_page_faults() -> None:
     """Every batch frees buffers that the next one needs: keep the small, and give the large huge pages."""
-    if platform.libc_ver()[0] == "glibc":
+    is_tuned = os.environ.keys() & {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 256 << 20)
