@@ -122,7 +122,7 @@ class Stream:
     def copy(self) -> Stream:
         twin = Stream(self.batches, self.room)
         for key, array in self.arrays.items():
-            copied = twin.create(key, array)
+            copied = twin.arrays[key] = self.room.allocate(self.tokens, array.row_shape, array.dtype)
             for start, stop in array.windows:
                 copied.write(start, array.read(start, stop))
         return twin
