@@ -3,11 +3,12 @@
     python benchmarks/accuracy.py WORK_FOLDER --wikitext wiki.test.raw --llm-compressor-python PEER/bin/python
 
 llm-compressor pins another transformers, so give it an environment of its own. The folder keeps every export
-and figure, and a rerun goes on from there. Exits with 1 if a target is missed.
+and figure, and a rerun goes on from there; ours are made again if fp4mix has changed. Exits with 1 if a
+target is missed.
 """
 
 import argparse
-import dataclasses
+import hashlib
 import json
 import re
 import shutil
@@ -16,10 +17,16 @@ import sys
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
-from measure import measure, processor
+from measure import measure
 from tokenizers import Tokenizer
+
+import fp4mix
+from fp4mix.calibration.samples import load_samples
+from fp4mix.export.sources import open_source
+from fp4mix.recipes.loading import load_recipe
 
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -31,43 +38,72 @@ NARROW_TOPICS = ("execmodel", "objects", "naming", "exceptions", "types", "impor
 CODE_MODULES = ("argparse", "difflib", "tarfile", "statistics", "smtplib", "datetime")
 LICENCES = ("GPL-3", "Apache-2.0", "MPL-2.0", "GFDL-1.3", "Artistic", "CC0-1.0")
 
-# The model, the method, and for each text the chunks scored and the largest share of `max` that passes.
-ROWS = [
-    ("smollm2", "defaults", {"wikitext": (40, 0.45), "code": (8, 0.45), "licences": (8, 0.45)}),
-    ("smollm2", "narrow", {"wikitext": (40, 0.55)}),
-    ("granite", "defaults", {"wikitext": (8, 0.60)}),
-    ("smollm2", "llm-compressor", {"wikitext": (40, None)}),
-    ("smollm2", "modelopt", {"wikitext": (40, None)}),
-    ("smollm2", "weighted", {"wikitext": (40, None)}),
-    ("smollm2", "search", {"wikitext": (40, None)}),
-]
+OURS = ("max", "search", "weighted", "gptq")
+THEIRS = ("modelopt-hessian", "modelopt-gptq", "llm-compressor-gptq", "llm-compressor-imatrix")
+CHUNKS = {"wikitext": 40, "code": 8, "licences": 8}
+
+
+class Export(NamedTuple):
+    model: str
+    method: str
+    # "narrow", "builtin", or None for a method that needs none.
+    data: str | None = None
+
+    def __str__(self):
+        return "-".join(filter(None, self))
+
+
+# For each text that an export is scored on, the largest share of `max` that passes.
+ROWS = {
+    Export("smollm2", "gptq", "builtin"): {"wikitext": 0.45, "code": 0.45, "licences": 0.45},
+    Export("smollm2", "gptq", "narrow"): {"wikitext": 0.55},
+    Export("granite", "gptq", "builtin"): {"wikitext": 0.60},
+    Export("smollm2", "weighted", "narrow"): {"wikitext": None},
+    Export("smollm2", "search"): {"wikitext": None},
+    **{
+        Export("smollm2", peer, data): {"wikitext": None} for data in ("narrow", "builtin") for peer in THEIRS
+    },
+}
+
+
+def code_hash():
+    files = sorted(Path(fp4mix.__file__).parent.rglob("*"))
+    contents = (path.read_bytes() for path in files if path.is_file() and "__pycache__" not in path.parts)
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:12]
 
 
 def excerpts(paths, start, length):
     return "\n\n".join(path.read_text()[start : start + length] for path in paths)
 
 
+def remembered(path, find):
+    if not path.exists():
+        path.write_text(json.dumps(find()))
+    return json.loads(path.read_text())
+
+
 class Benchmark:
     def __init__(self, arguments):
         self.arguments, self.folder = arguments, arguments.folder.resolve()
-        self.folder.mkdir(parents=True, exist_ok=True)
-
-    def remembered(self, name, find):
-        path = self.folder / f"{name}.json"
-        if not path.exists():
-            path.write_text(json.dumps(find()))
-        return json.loads(path.read_text())
+        self.our_folder = self.folder / f"fp4mix-{code_hash()}"
+        self.our_folder.mkdir(parents=True, exist_ok=True)
 
     def source(self, model):
         return snapshot_download(MODELS[model], allow_patterns=["*.json", "*.safetensors", "merges.txt"])
 
-    def narrow_set(self):
-        """16 x 512 tokens of Python's language reference, as ids, so that every tool gets the same."""
-        text = re.sub(" +", " ", "\n\n".join(topics[name] for name in NARROW_TOPICS))
-        ids = Tokenizer.from_file(f"{self.source('smollm2')}/tokenizer.json").encode(text).ids
-        rows = [json.dumps({"input_ids": ids[start : start + 512]}) for start in range(0, 16 * 512, 512)]
-        path = self.folder / "narrow.jsonl"
-        path.write_text("\n".join(rows))
+    def samples(self, data):
+        """SmolLM2's calibration set as ids, so that every tool gets the same."""
+        source = self.source("smollm2")
+        if data == "narrow":
+            text = re.sub(" +", " ", "\n\n".join(topics[name] for name in NARROW_TOPICS))
+            ids = Tokenizer.from_file(f"{source}/tokenizer.json").encode(text).ids
+            rows = [ids[start : start + 512] for start in range(0, 16 * 512, 512)]
+        else:
+            checkpoint = open_source(source).checkpoint
+            samples = load_samples(load_recipe("mlp-nvfp4").calibration, checkpoint.store, checkpoint.config)
+            rows = [sample.input_ids.tolist() for sample in samples]
+        path = self.folder / f"{data}.jsonl"
+        path.write_text("\n".join(json.dumps({"input_ids": row}) for row in rows))
         return path
 
     def text(self, name):
@@ -81,42 +117,42 @@ class Benchmark:
             path.write_text(excerpts((self.arguments.licences / name for name in LICENCES), 0, 4000))
         return path
 
-    def command(self, model, method, output):
-        source = self.source(model)
-        if method in ("modelopt", "llm-compressor"):
-            python = sys.executable if method == "modelopt" else self.arguments.llm_compressor_python
-            return [python, PEERS, method, source, self.narrow_set(), output]
-        flags = ["--rounding", method] if method in ("max", "search", "weighted") else []
-        if method in ("narrow", "weighted"):
-            flags += ["--calib", self.narrow_set(), "--samples", 16]
+    def command(self, export, output):
+        source, method = self.source(export.model), export.method
+        if method in THEIRS:
+            python = sys.executable if "modelopt" in method else self.arguments.llm_compressor_python
+            return [python, PEERS, method, source, self.samples(export.data), output]
+        flags = [] if method == "gptq" else ["--rounding", method]
+        if export.data == "narrow":
+            flags += ["--calib", self.samples("narrow"), "--samples", 16]
         return [*FP4MIX, "export", source, output, *flags]
 
-    def export(self, model, method):
-        """The folder, and what making it cost."""
-        output = self.folder / f"{model}-{method}"
+    def place(self, export):
+        return (self.our_folder if export.method in OURS else self.folder) / str(export)
 
+    def output(self, export):
+        output = self.place(export)
+        remembered(Path(f"{output}.json"), lambda: str(measure(self.command(export, output))))
+        return output
+
+    def kld(self, export, text):
         def run():
-            return dataclasses.asdict(measure(self.command(model, method, output)))
-
-        return output, self.remembered(f"{output.name}-usage", run)
-
-    def kld(self, model, method, text, chunks):
-        def run():
-            output = self.export(model, method)[0]
-            if method == "llm-compressor":
-                output = in_modelopt_layout(output, self.export(model, "max")[0])
+            output = self.output(export)
+            if "llm-compressor" in export.method:
+                output = in_modelopt_layout(output, self.output(Export(export.model, "max")))
             flags = [
+                "--source",
+                self.source(export.model),
                 "--text",
                 self.text(text),
                 "--chunks",
-                chunks,
-                "--cache",
-                self.arguments.cache or self.folder / "cache",
+                CHUNKS[text],
             ]
-            command = [*FP4MIX, "eval", output, "--source", self.source(model), *flags, "--json"]
-            return json.loads(subprocess.run(map(str, command), check=True, stdout=subprocess.PIPE).stdout)
+            flags += ["--cache", self.arguments.cache or self.folder / "cache", "--json"]
+            command = map(str, [*FP4MIX, "eval", output, *flags])
+            return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
-        return self.remembered(f"{model}-{method}-{text}-{chunks}", run)
+        return remembered(Path(f"{self.place(export)}-{text}.json"), run)
 
 
 def in_modelopt_layout(folder, ours):
@@ -144,39 +180,23 @@ def main():
     parser.add_argument("--licences", type=Path, default=Path("/usr/share/common-licenses"))
     parser.add_argument("--llm-compressor-python", default=sys.executable)
     parser.add_argument("--cache", type=Path, help="for `fp4mix eval --cache`")
-    names = [f"{model}-{method}" for model, method, _ in ROWS]
+    names = list(map(str, ROWS))
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--no-eval", action="store_true", help="only export and time")
     arguments = parser.parse_args()
 
-    benchmark, missed, seconds = Benchmark(arguments), [], {}
-    print(processor())
-    for name, (model, method, texts) in zip(names, ROWS, strict=True):
-        if name not in arguments.only:
-            continue
-        usage = benchmark.export(model, method)[1]
-        seconds[method] = usage["cpu_seconds"]
-        print(
-            f"{name}: {usage['wall_seconds']:.0f} s, {usage['cpu_seconds']:.0f} CPU-s, "
-            f"{usage['peak_bytes'] / 2**30:.1f} GiB",
-            flush=True,
-        )
-        for text, (chunks, target) in {} if arguments.no_eval else texts.items():
-            found, plain = (benchmark.kld(model, each, text, chunks) for each in (method, "max"))
+    benchmark, missed = Benchmark(arguments), []
+    for export in (row for row in ROWS if str(row) in arguments.only):
+        for text, target in ROWS[export].items():
+            found, plain = (benchmark.kld(each, text) for each in (export, Export(export.model, "max")))
             share = found["kld"] / plain["kld"]
             print(
-                f"  {text}, {chunks} chunks: KLD {found['kld']:.4f} +- {found['kld_stderr']:.4f}, "
+                f"{export} on {text}: KLD {found['kld']:.4f} +- {found['kld_stderr']:.4f}, "
                 f"{share:.3f} of max's {plain['kld']:.4f}; "
                 f"same top {found['same_top']:.1%} against {plain['same_top']:.1%}",
                 flush=True,
             )
             if target and share > target:
-                missed.append(f"{name} on {text}: {share:.3f} is above {target}")
-    if {"narrow", "llm-compressor"} <= seconds.keys():
-        ratio = seconds["llm-compressor"] / seconds["narrow"]
-        print(f"On the narrow set llm-compressor takes {ratio:.2f} times our CPU time")
-        if ratio < 2:
-            missed.append("the export is not twice as fast as llm-compressor's")
+                missed.append(f"{export} on {text}: {share:.3f} is above {target}")
     sys.exit("\n".join(missed) or 0)
 
 

@@ -1,11 +1,12 @@
 """A peer's calibrated NVFP4 export of a model's MLPs. accuracy.py runs this.
 
-python benchmarks/accuracy_peers.py modelopt|llm-compressor SOURCE SAMPLES.jsonl OUT
+python benchmarks/accuracy_peers.py METHOD SOURCE SAMPLES.jsonl OUT
 """
 
 import copy
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,8 +26,8 @@ def fake_quantize(weights, amax, global_amax, quantize_scales=True, largest_scal
     return rounded.reshape(weights.shape).to(dtype or weights.dtype)
 
 
-def modelopt(source, samples, output):
-    """Its most accurate method: every block scale is tried under the block's input covariance."""
+def modelopt(source, samples, output, algorithm=None):
+    """By default its local-Hessian method, which tries each scale under the block's input covariance."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.tensor_quant import StaticBlockwiseFP4FakeQuantFunction
@@ -35,6 +36,7 @@ def modelopt(source, samples, output):
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     StaticBlockwiseFP4FakeQuantFunction.forward = staticmethod(lambda _, *given: fake_quantize(*given))
     config = copy.deepcopy(mtq.NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG)
+    config["algorithm"] = algorithm or config["algorithm"]
     config["quant_cfg"] += [
         {"quantizer_name": name, "enable": False} for name in ("*self_attn*", "*input_quantizer")
     ]
@@ -46,8 +48,8 @@ def modelopt(source, samples, output):
     export_hf_checkpoint(mtq.quantize(model, config, calibrate), export_dir=output)
 
 
-def llm_compressor(source, samples, output):
-    """Its GPTQ with default settings."""
+def llm_compressor(source, samples, output, **settings):
+    """Its GPTQ, with defaults but for `settings`."""
     from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.gptq import GPTQModifier
@@ -57,14 +59,24 @@ def llm_compressor(source, samples, output):
         model=model,
         processor=AutoTokenizer.from_pretrained(source),
         dataset=Dataset.from_list([{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in samples]),
-        recipe=GPTQModifier(targets="Linear", scheme="NVFP4A16", ignore=["lm_head", "re:.*self_attn.*"]),
+        recipe=GPTQModifier(
+            targets="Linear", scheme="NVFP4A16", ignore=["lm_head", "re:.*self_attn.*"], **settings
+        ),
         num_calibration_samples=len(samples),
-        max_seq_length=len(samples[0]),
+        max_seq_length=max(map(len, samples)),
     )
     model.save_pretrained(output, save_compressed=True)
 
 
+METHODS = {
+    "modelopt-hessian": modelopt,
+    # As in its recipe nvfp4_default-kv_none-gptq.
+    "modelopt-gptq": partial(modelopt, algorithm={"method": "gptq", "layerwise": {"enable": True}}),
+    "llm-compressor-gptq": llm_compressor,
+    "llm-compressor-imatrix": partial(llm_compressor, weight_observer="imatrix_mse"),
+}
+
 if __name__ == "__main__":
-    tool, source, samples, output = sys.argv[1:]
+    method, source, samples, output = sys.argv[1:]
     rows = [json.loads(line)["input_ids"] for line in Path(samples).read_text().splitlines()]
-    {"modelopt": modelopt, "llm-compressor": llm_compressor}[tool](source, rows, output)
+    METHODS[method](source, rows, output)
