@@ -43,7 +43,7 @@ def modelopt(source, samples, output, algorithm=None):
 
     def calibrate(model):
         for ids in samples:
-            model.model(torch.tensor([ids]), use_cache=False)
+            model(torch.tensor([ids]), use_cache=False, logits_to_keep=1)
 
     export_hf_checkpoint(mtq.quantize(model, config, calibrate), export_dir=output)
 
