@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from fp4mix.calibration.arrays import Room
-from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES
+from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
 from fp4mix.errors import InputError
 
 _GPU_ACTIVATION_SHARE = 0.4
@@ -35,5 +35,5 @@ def make_room(device: torch.device, folder: Path) -> Room:
     return Room(device, CPU_ACTIVATION_BYTES, folder)
 
 
-def tokens_per_batch(device: torch.device) -> int:
-    return 16384 if device.type == "cuda" else 1024
+def tokens_per_batch(device: torch.device, width: int) -> int:
+    return 16384 if device.type == "cuda" else cpu_batch_tokens(width)

@@ -25,8 +25,9 @@ Merge = Callable[[int, Tensor], Tensor]
 EXPERT_TOKENS = 4096
 
 
-def empty_stream(samples: Sequence[np.ndarray], room: Room) -> Stream:
-    return Stream(make_batches([len(ids) for ids in samples], tokens_per_batch(room.device)), room)
+def empty_stream(samples: Sequence[np.ndarray], room: Room, width: int) -> Stream:
+    """`width`, the numbers that a token takes, sets the size of the batches."""
+    return Stream(make_batches([len(ids) for ids in samples], tokens_per_batch(room.device, width)), room)
 
 
 def embed(
@@ -44,7 +45,7 @@ def embed(
             )
         state.update(runner.start(ids, embeddings))
 
-    stream = empty_stream(samples, room)
+    stream = empty_stream(samples, room, loader.model.width)
     stream.advance(run)
     return stream
 

@@ -4,3 +4,8 @@
 CPU_ACTIVATION_BYTES = 3 << 29
 # Sensitivities come from the first samples, up to this many tokens: each layer's input is kept for them.
 MEASURED_TOKENS = 8192
+
+
+def cpu_batch_tokens(width: int) -> int:
+    """Narrow matrices need more rows to keep the cores busy, and leave the memory for them."""
+    return 2048 if width < 1024 else 1024

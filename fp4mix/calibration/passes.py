@@ -181,7 +181,9 @@ class CalibrationPass:
         """Go on from what `save` left for each track."""
 
         def restored(folder: Path) -> Stream:
-            stream = empty_stream([sample.input_ids for sample in self._samples], self._room)
+            stream = empty_stream(
+                [sample.input_ids for sample in self._samples], self._room, self._model.width
+            )
             stream.load(folder)
             return stream
 

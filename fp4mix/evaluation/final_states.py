@@ -63,7 +63,7 @@ def source_states(
     """The same for the source. The folder `cache` keeps them for later calls."""
     kept = cache and cache / _cache_key(model, chunks)
     if kept and is_intact(kept):
-        states = _empty_states(chunks, room)
+        states = _empty_states(model, chunks, room)
         states.load(kept)
         return states
     source = Candidate(model.checkpoint.store.label, model.read)
@@ -86,8 +86,10 @@ def _cache_key(model: Model, chunks: np.ndarray) -> str:
     return hashlib.sha256(described.encode() + chunks.tobytes()).hexdigest()[:32]
 
 
-def _empty_states(chunks: np.ndarray, room: Room) -> Stream:
-    return empty_stream(list(chunks[:, scored_positions(chunks.shape[1])]), room)
+def _empty_states(model: Model, chunks: np.ndarray, room: Room) -> Stream:
+    # Each batch of these becomes logits.
+    vocabulary = model.weights[str(model.embeddings)].rows
+    return empty_stream(list(chunks[:, scored_positions(chunks.shape[1])]), room, vocabulary)
 
 
 def _run(
@@ -107,7 +109,7 @@ def _run(
         del block
     on_layer(loader.model.layer_count)
     norm, hidden = runner.final_norm(loader), stream.arrays["hidden"]
-    states = _empty_states(chunks, room)
+    states = _empty_states(loader.model, chunks, room)
     final = states.arrays[FINAL] = room.allocate(states.tokens, hidden.row_shape, hidden.dtype)
     for number in range(len(chunks)):
         rows = norm(hidden.read(number * scored.stop + scored.start, (number + 1) * scored.stop))

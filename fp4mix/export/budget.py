@@ -90,7 +90,7 @@ class BudgetTarget(VllmTarget):
             return super().disk_bytes(tokens)
         model = self.plan.model
         # Measuring keeps each layer's input in F32, and deletes them before the export starts.
-        width = model.weights[str(model.embeddings)].columns
+        width = model.width
         measuring = 4 * (model.layer_count + 4) * width * min(tokens, MEASURED_TOKENS)
         return max(measuring, min(self.budget.size, self.file_bytes + self._room_to_grow))
 

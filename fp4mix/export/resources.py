@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES
+from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
 from fp4mix.export.encoding import thread_count
@@ -54,7 +54,7 @@ def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
     layers = [stage.entries for stage in plan.stages if stage.layer is not None]
     streams = 2 if plan.rounding == "gptq" else 1
     column = _F32 * streams * tokens
-    hidden = plan.model.weights[str(plan.model.embeddings)].columns
+    hidden = plan.model.width
     widest = max((entry.weight.columns for layer in layers for entry in _dense(layer)), default=hidden)
     # The residual stream, a branch's input and its inner activations are held together.
     activations = column * (2 * hidden + widest)
@@ -74,7 +74,8 @@ def _dense(entries: Sequence[Entry]) -> list[Entry]:
 def _layer_memory(plan: Plan, entries: Sequence[Entry]) -> int:
     dense = _dense(entries)
     values = sum(entry.weight.parameters for entry in dense)
-    values += _BATCH_COPIES * 1024 * max((entry.weight.rows for entry in dense), default=0)
+    batch = cpu_batch_tokens(plan.model.width)
+    values += _BATCH_COPIES * batch * max((entry.weight.rows for entry in dense), default=0)
     if plan.rounding == "gptq":
         values += sum(entry.weight.parameters for entry in dense if entry.format)
         values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)

@@ -42,6 +42,11 @@ class Model:
             layers[weight.layer].append(weight)
         return layers
 
+    @property
+    def width(self) -> int:
+        """Of the residual stream."""
+        return self.weights[str(self.embeddings)].columns
+
     def stored_size(self, weight: Weight) -> int:
         """Its share of the bytes of the source's tensor."""
         size = self.checkpoint.stored_size(weight.tensor)
