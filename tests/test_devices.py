@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -21,3 +22,10 @@ def test_a_gpu_without_triton_is_refused(monkeypatch, name):
     assert choose_device("cpu").type == "cpu"
     with pytest.raises(InputError, match=r"pip install triton.*--device cpu"):
         choose_device(name)
+
+
+def test_the_command_ends_quietly_with_triton_loaded():
+    pytest.importorskip("triton")
+    code = "import triton; from fp4mix.cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "recipes"], capture_output=True, text=True, check=True)
+    assert done.stderr == ""

@@ -80,6 +80,7 @@ def main() -> None:
         # A name that the terminal's encoding lacks must not fail a finished export.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
-    # Spares the interpreter a last scan of every object.
-    gc.freeze()
+    # Spares the interpreter a last scan of every object. Triton would print its own as leaks.
+    if "triton" not in sys.modules:
+        gc.freeze()
     sys.exit(status)
