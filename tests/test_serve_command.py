@@ -36,7 +36,7 @@ def test_bolt_gets_every_option_it_needs(bolt):
     assert run_in_shell(serve_command(bolt, str(bolt)), "/") == [
         [
             *("vllm", "serve", str(bolt), "--trust-remote-code", "--kv-cache-dtype", "fp8"),
-            *("--limit-mm-per-prompt", '{"image": 1, "video": 1}'),
+            *("--max-num-seqs", "256", "--limit-mm-per-prompt", '{"image": 1, "video": 1}'),
             *("--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder"),
             *("--reasoning-parser-plugin", str(bolt / PARSER_FILE), "--reasoning-parser", "ultra_v3"),
         ]
@@ -45,6 +45,19 @@ def test_bolt_gets_every_option_it_needs(bolt):
 
 def test_a_plain_model_gets_none(tiny):
     assert serve_command(tiny("llama"), "/models/llama") == "vllm serve /models/llama"
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "nemotron_h", "mamba_num_heads": 16},
+        {"model_type": "granitemoehybrid", "mamba_d_state": 128},
+        {"model_type": "qwen3_5", "text_config": {"linear_conv_kernel_dim": 4}},
+    ],
+)
+def test_a_model_with_recurrent_state_gets_a_limit_on_sequences(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert serve_command(tmp_path, "model") == "vllm serve model --max-num-seqs 256"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ from fp4mix.inputs import parse_json
 
 PARSER_FILE = "ultra_v3_reasoning_parser.py"
 DOCKER_IMAGE = "vllm/vllm-openai:v0.35.0"
+# Every sequence that may run holds a recurrent state, and vLLM does not start without room for them all.
+# This is its default on small GPUs. Its 1,024 on large ones would take 35 GB for Bolt.
+_HYBRID_SEQUENCES = 256
+_RECURRENT_KEYS = ("mamba_", "ssm_", "linear_conv_")
 
 # vLLM's tool parsers, each with the text by which a chat template shows that it uses that syntax.
 _TOOL_SYNTAX = (
@@ -57,6 +61,9 @@ def _options(folder: Path, parser_path: str) -> list[str]:
         words += ["--trust-remote-code"]
     if (config.get("quantization_config") or {}).get("kv_cache_scheme"):
         words += ["--kv-cache-dtype", "fp8"]
+    sections = [config, *(value for value in config.values() if isinstance(value, dict))]
+    if any(key.startswith(_RECURRENT_KEYS) for section in sections for key in section):
+        words += ["--max-num-seqs", str(_HYBRID_SEQUENCES)]
     if "llm_config" in config and config.get("vision_config"):
         words += ["--limit-mm-per-prompt", shlex.quote(json.dumps({"image": 1, "video": 1}))]
     for name, marks in _TOOL_SYNTAX:

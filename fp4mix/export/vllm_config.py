@@ -23,9 +23,10 @@ def _quantized_layers(plan: Plan) -> dict[str, dict[str, Any]]:
         if entry.format:
             number_format = VLLM_FORMATS[entry.format.name]
             blocks = {"group_size": number_format.row_multiple} if number_format.row_multiple > 1 else {}
-            # The routed experts of a layer are one module.
-            module = entry.weight.module if entry.weight.expert is None else entry.weight.group
-            layers[module] = {"quant_algo": number_format.algorithm, **blocks}
+            # vLLM runs a layer's routed experts as one module. TensorRT-LLM looks for their matrices' keys.
+            whole = [] if entry.weight.expert is None else [entry.weight.group]
+            for module in (*whole, entry.weight.module):
+                layers[module] = {"quant_algo": number_format.algorithm, **blocks}
     return layers
 
 
