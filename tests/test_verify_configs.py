@@ -1,9 +1,12 @@
 """`verify` reads the two configs as vLLM does, whoever wrote them."""
 
+import json
+
 import pytest
 
 from fp4mix import InputError, export_model, verify_checkpoint
 from tests.support.damage import edit_configs, edit_tensors, remove, replace, swap_nibbles, unhashed_copy
+from tests.support.decode import read_tensors
 from tests.support.exports import edit_json, write_recipe, write_samples
 from tests.support.modelopt_exports import LIGHTNING, modelopt_checkpoint
 
@@ -97,7 +100,7 @@ def test_a_module_that_vllm_would_misread_is_named(copy, trap):
     "change",
     [
         respell(".backbone.", ".model."),
-        respell("4.mixer.experts", "4.mixer.experts.0.up_proj"),
+        unlist("4.mixer.experts"),
         unlist("3.mixer.k_proj"),
         list_as("3.mixer.o_proj", "fp8"),
         exclude("*vision*", "language_model.lm_head", f"{LAYERS}0*"),
@@ -121,6 +124,14 @@ def test_only_the_full_kv_scheme_gets_the_scales_used(copy, spelling, expected):
     edit_embedded(copy, lambda fields: fields.pop("kv_cache_scheme"))
     edit_embedded(copy, lambda fields: fields.update(spelling))
     assert expected in problems(copy) and bool(expected) == bool(problems(copy))
+
+
+def test_routed_experts_are_listed_together_and_matrix_by_matrix(export):
+    """TensorRT-LLM takes a layer's format from a key that starts with `experts.`, and vLLM from either."""
+    matrices = {n.removesuffix(".weight_scale") for n in read_tensors(export) if n.endswith(".weight_scale")}
+    expected = matrices | {f"{LAYERS}{layer}.mixer.experts" for layer in (4, 6)}
+    for file, key in (("config.json", "quantization_config"), ("hf_quant_config.json", "quantization")):
+        assert json.loads((export / file).read_text())[key]["quantized_layers"].keys() == expected
 
 
 def test_the_two_configs_agree(copy):
@@ -186,9 +197,10 @@ def test_modelopts_own_checkpoints_pass_until_they_are_damaged(tiny, tmp_path, k
     assert f"{first} misses the source's" in problems(theirs, source)
 
 
-def test_a_format_without_a_decoder_is_refused_by_name(copy):
-    edit_configs(copy, list_as("3.mixer.o_proj", "MXFP8"))
+@pytest.mark.parametrize("algorithm", ["MXFP8", "W4A8_AWQ"])
+def test_a_format_without_a_decoder_is_refused_by_name(copy, algorithm):
+    edit_configs(copy, list_as("3.mixer.o_proj", algorithm))
     edit_embedded(copy, lambda fields: fields.pop("exporter"))
     (copy / "hf_quant_config.json").unlink()
-    with pytest.raises(InputError, match="holds weights in MXFP8"):
+    with pytest.raises(InputError, match=f"holds weights in {algorithm}"):
         verify_checkpoint(copy)

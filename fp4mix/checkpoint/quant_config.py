@@ -87,12 +87,16 @@ class QuantConfig:
         return any(name in module or fnmatchcase(module, name) for name in self.excluded)
 
 
+def embedded_description(config: Mapping[str, Any]) -> Any:
+    """The `quantization_config`, wherever vLLM finds it. None if there is none."""
+    holders = (config, config.get("text_config"), config.get("llm_config"))
+    found = (holder.get("quantization_config") for holder in holders if isinstance(holder, Mapping))
+    return next((fields for fields in found if fields is not None), None)
+
+
 def read_quant_configs(checkpoint: Checkpoint) -> tuple[QuantConfig | None, QuantConfig | None]:
     """Those in config.json and in hf_quant_config.json."""
-    store = checkpoint.store
-    holders = (checkpoint.config, checkpoint.config.get("text_config"), checkpoint.config.get("llm_config"))
-    found = (holder.get("quantization_config") for holder in holders if isinstance(holder, Mapping))
-    fields = next((fields for fields in found if fields is not None), None)
+    store, fields = checkpoint.store, embedded_description(checkpoint.config)
     embedded = None if fields is None else _parse(fields, CONFIG_NAME, store.label, must_name_format=True)
     if HF_QUANT_CONFIG_NAME not in store.sizes:
         return embedded, None

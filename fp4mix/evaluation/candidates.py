@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fp4mix.checkpoint.foreign_formats import refuse_foreign_format
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
 from fp4mix.checkpoint.source import open_checkpoint
@@ -47,6 +48,7 @@ def gguf_candidate(source: Model, store: FileStore, name: str) -> Candidate:
 
 def modelopt_candidate(source: Model, store: FileStore, weights_only: bool = False) -> Candidate:
     """A checkpoint for vLLM, made by fp4mix or by ModelOpt."""
+    refuse_foreign_format(store)
     checkpoint = open_checkpoint(store)
     config = config_in_force(*read_quant_configs(checkpoint), store.label)
     refuse_other_formats(config, store.label)

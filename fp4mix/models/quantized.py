@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fp4mix.checkpoint.quant_config import QuantConfig
+from fp4mix.checkpoint.quant_config import MIXED, QuantConfig
 from fp4mix.checkpoint.source import Checkpoint
 from fp4mix.checkpoint.tensors import StoredTensor
 from fp4mix.errors import InputError
@@ -23,8 +23,6 @@ from fp4mix.quantize.formats import VLLM_FORMATS, VllmFormat
 
 FORMATS = {number_format.algorithm: number_format for number_format in VLLM_FORMATS.values()}
 _KNOWN = ", ".join(FORMATS)
-# vLLM serves these too, and fp4mix has no decoder for them.
-_OTHER_ALGORITHMS = ("FP8_PB_WO", "FP8_BLOCK_SCALES", "MXFP8", "INT8_PB_WO", "IQ2_XXS", "IQ2_XS", "Q8_0")
 SCALE_PARTS = ("weight_scale", "weight_scale_2", "input_scale")
 _SCALES = {*SCALE_PARTS, "k_scale", "v_scale", "q_scale"}
 _ROUTED = re.compile(r"(.*\.experts)\.\d+\.[^.]+")
@@ -180,7 +178,7 @@ class QuantizedModel:
 
 def refuse_other_formats(config: QuantConfig, label: str) -> None:
     for algorithm in (config.algorithm, *config.layers.values()):
-        if algorithm in _OTHER_ALGORITHMS:
+        if algorithm not in (*FORMATS, MIXED):
             raise InputError(f"{label} holds weights in {algorithm}, and fp4mix reads only {_KNOWN}.")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from fp4mix.checkpoint.foreign_formats import refuse_foreign_format
 from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
@@ -19,6 +20,8 @@ from fp4mix.recipes.plan import Plan
 
 
 def check_checkpoint(store: FileStore, source: Model | None, findings: Findings, progress: Progress) -> None:
+    if not findings.made_by_fp4mix:
+        refuse_foreign_format(store)
     progress("checking headers and scales", 0.0)
     if not (opened := _check_headers_and_scales(store, findings)):
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS
+from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs
 from fp4mix.errors import InputError
@@ -36,7 +38,14 @@ def check_gguf(store: FileStore, name: str, variant: Variant | None, source: Mod
     try:
         file = GgufFile(store, name)
     except InputError as error:
+        # Unless a manifest says that fp4mix wrote the file, a type without a decoder is no damage.
+        if variant is None and (found := re.search(r"has ggml type (\d+)", str(error))):
+            raise _unreadable(name, f"has tensors of {_type_name(int(found[1]))}") from None
         return [str(error)]
+    if (kind := file.header.text("general.type")) in ("adapter", "imatrix"):
+        raise _unreadable(name, f"is an {kind}")
+    if (parts := file.header.number("split.count") or 1) > 1:
+        raise _unreadable(name, f"is one of {parts} parts of a split model")
     faults = [
         *_metadata_faults(file),
         *_missing_tensors(file),
@@ -56,6 +65,19 @@ def check_gguf(store: FileStore, name: str, variant: Variant | None, source: Mod
         ]
         faults += filter(None, run_in_threads(tasks))
     return [f"{name}: {fault}." for fault in faults]
+
+
+def _unreadable(name: str, reason: str) -> InputError:
+    return InputError(
+        f"{name} {reason}, which fp4mix cannot check. Pass a model in one file, in types that fp4mix writes."
+    )
+
+
+def _type_name(type_id: int) -> str:
+    try:
+        return f"ggml type {type_id} ({gguf_package().GGMLQuantizationType(type_id).name})"
+    except (InputError, ValueError):
+        return f"ggml type {type_id}"
 
 
 def _metadata_faults(file: GgufFile) -> Iterator[str]:
