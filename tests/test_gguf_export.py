@@ -110,6 +110,54 @@ def test_a_gguf_source_gives_what_its_hugging_face_model_gives(tiny, tmp_path):
     assert all(np.array_equal(expected[name], found[name]) for name in expected)
 
 
+def stated(path, prefix):
+    fields = gguf.GGUFReader(path).fields
+    return {key: (field.types, field.contents()) for key, field in fields.items() if key.startswith(prefix)}
+
+
+def test_nvfp4_matrices_and_no_others_are_denied_four_bit_inputs(tiny, tmp_path):
+    path = export_file(tiny("llama"), tmp_path / "out", "gguf-nvfp4", rounding="max")
+    names = sorted(each.name for each in gguf.GGUFReader(path).tensors if each.tensor_type.name == "NVFP4")
+    kinds = gguf.GGUFValueType
+    assert stated(path, "general.tensor_extra") == {
+        "general.tensor_extra.name": ([kinds.ARRAY, kinds.STRING], names),
+        "general.tensor_extra.prec_a4": ([kinds.ARRAY, kinds.BOOL], [False] * 14),
+    }
+
+
+def test_a_gguf_sources_precision_of_inputs_is_not_inherited(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "source.gguf", "novel")
+    writer.add_block_count(1)
+    writer.add_array("general.tensor_extra.name", ["blk.0.ffn_up.weight"])
+    writer.add_array("general.tensor_extra.prec_a4", [True])
+    writer.add_tensor("blk.0.ffn_up.weight", np.ones((4, 64), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    path = export_file(tmp_path / "source.gguf", tmp_path / "out", write_recipe(tmp_path, "q8_0"))
+    assert stated(path, "general.tensor_extra") == {}
+
+
+def test_sampling_and_licence_are_those_that_the_gguf_package_finds(tiny, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    settings = {"temperature": 1, "top_k": 64, "top_p": 0.95, "min_p": None, "do_sample": True}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    (source / "README.md").write_text("---\nlicense: other\nlicense_name: own\nlicense_link: LICENSE\n---\n")
+    writer = gguf.GGUFWriter(tmp_path / "theirs.gguf", "llama")
+    gguf.Metadata.load(model_path=source).set_gguf_meta_model(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    prefixes = ("general.sampling", "general.license")
+    found = stated(export_file(source, tmp_path / "out", "gguf-nvfp4", rounding="max"), prefixes)
+    assert found == stated(tmp_path / "theirs.gguf", prefixes) and len(found) == 6
+
+    (source / "generation_config.json").write_text('{"temperature": 0.5, "top_k": "all", "top_p": NaN}')
+    path = export_file(source, tmp_path / "out", "gguf-nvfp4", rounding="max", overwrite=True)
+    assert stated(path, "general.sampling") == {"general.sampling.temp": ([gguf.GGUFValueType.FLOAT32], 0.5)}
+
+
 def test_any_architecture_takes_its_importances_expert_by_expert(tmp_path):
     tensors = write_moe_source(tmp_path / "moe.gguf")
     means = np.full((3, 256), 1e-3)

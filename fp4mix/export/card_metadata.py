@@ -20,7 +20,7 @@ _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---[ \t]*(\n|\Z)", re.DOTALL)
 
 
 def card_metadata(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    metadata = _inherited_metadata(folder / SOURCE_CARD_NAME)
+    metadata = inherited_metadata(folder / SOURCE_CARD_NAME)
     target = manifest.variants[0].target
     if target == "gguf":
         # The files hold the text model alone.
@@ -40,7 +40,7 @@ def card_metadata(folder: Path, manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _inherited_metadata(source_card: Path) -> dict[str, Any]:
+def inherited_metadata(source_card: Path) -> dict[str, Any]:
     if not source_card.is_file():
         return {}
     front = _FRONT_MATTER.match(source_card.read_text(encoding="utf-8-sig", errors="replace"))

@@ -23,7 +23,14 @@ from fp4mix.errors import InputError
 from fp4mix.export.gguf.architectures import Constants
 from fp4mix.export.gguf.checks import check_gguf
 from fp4mix.export.gguf.importance import keep_importance, kept_importances, match_importances
-from fp4mix.export.gguf.metadata import file_label, file_name, model_metadata, quantization_metadata
+from fp4mix.export.gguf.metadata import (
+    GENERATION_CONFIG_NAME,
+    activation_metadata,
+    file_label,
+    file_name,
+    model_metadata,
+    quantization_metadata,
+)
 from fp4mix.export.gguf.tokenizer import tokenizer_files
 from fp4mix.export.manifest import CARD_NAME, SOURCE_CARD_NAME, read_manifest, record_file
 from fp4mix.export.target import Target
@@ -94,7 +101,9 @@ class GgufTarget(Target):
 
     @cached_property
     def _layout(self) -> FileLayout:
-        metadata = self._model_metadata[0] | quantization_metadata(self.plan)
+        metadata = (
+            self._model_metadata[0] | quantization_metadata(self.plan) | activation_metadata(self._tensors)
+        )
         if self._imatrix and self._imatrix_path:
             metadata |= {
                 "quantize.imatrix.file": Field(STRING, self._imatrix_path.name.encode(errors="replace")),
@@ -116,7 +125,9 @@ class GgufTarget(Target):
         return {name: name for name in names if _LEGAL.fullmatch(name)} | card
 
     def source_files(self) -> list[str]:
-        return [*super().source_files(), *tokenizer_files(self.plan.model.checkpoint.store)]
+        store = self.plan.model.checkpoint.store
+        sampling = [GENERATION_CONFIG_NAME] if GENERATION_CONFIG_NAME in store.sizes else []
+        return [*super().source_files(), *tokenizer_files(store), *sampling]
 
     def importance(self, entry: Entry) -> np.ndarray | None:
         return self._importances.get(entry.weight.name)
