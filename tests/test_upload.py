@@ -184,11 +184,12 @@ def test_a_wrong_token_or_name_is_refused(hub, exports, monkeypatch, token, repo
     assert hub.repos == {}
 
 
-def test_a_card_that_the_hub_rejects_is_named(hub, exports, tmp_path):
+def test_a_card_that_the_hub_rejects_is_named_before_anything_is_sent(hub, exports, tmp_path):
     folder = shutil.copytree(exports / "few", tmp_path / "copy")
     (folder / "README.md").write_text("---\nbase_model: /models/tiny\n---\n")
     with pytest.raises(InputError, match=r"(?s)README.md.*base_model"):
         upload_checkpoint(folder, REPO)
+    assert (hub.repos, hub.received) == ({}, [])
 
 
 def test_other_files_in_the_folder_stay_behind_with_a_warning(hub, exports, tmp_path, caplog):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,8 +18,9 @@ _CLIENT_ERRORS = (
     errors.LocalEntryNotFoundError,
     errors.LocalTokenNotFoundError,
     errors.OfflineModeIsEnabled,
-    errors.XetDownloadError,
 )
+# A URL may be signed.
+_URL = re.compile(r"https?://\S+")
 
 
 class HubUnreachableError(Fp4mixError):
@@ -31,10 +33,13 @@ def hub_errors(repo_id: str, action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = _client_error(error)
-        if cause is None:
+        if cause := _client_error(error):
+            kind, reason = _explain(cause)
+        elif _is_failed_transfer(error):
+            detail = _URL.sub("the Hub's storage", str(error)).rstrip(".")
+            kind, reason = Fp4mixError, f"the transfer failed ({detail}). Run the command again."
+        else:
             raise
-        kind, reason = _explain(cause)
         raise kind(f"Cannot {action} {repo_id}: {reason}") from error
 
 
@@ -45,6 +50,11 @@ def _client_error(error: BaseException | None) -> BaseException | None:
         if inner is not None:
             return inner
     return error if isinstance(error, _CLIENT_ERRORS) else None
+
+
+def _is_failed_transfer(error: Exception) -> bool:
+    """Xet and the large-file protocol raise built-in classes. Our own disk's errors have a number."""
+    return isinstance(error, RuntimeError | ValueError) or (isinstance(error, OSError) and not error.errno)
 
 
 def _explain(error: BaseException) -> tuple[type[Fp4mixError], str]:

@@ -16,9 +16,9 @@ from fp4mix.checkpoint.hub_errors import HubUnreachableError
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import Fp4mixError
 from fp4mix.export.checks.findings import condense
-from fp4mix.export.manifest import Manifest, read_manifest, record_bytes
+from fp4mix.export.manifest import CARD_NAME, Manifest, read_manifest, record_bytes
 from fp4mix.export.outputs import find_variants
-from fp4mix.export.upload_access import check_repo_id, create_repository, upload_errors
+from fp4mix.export.upload_access import check_card, check_repo_id, create_repository, upload_errors
 from fp4mix.export.upload_plan import Remote, UploadPlan, plan_upload, read_remote
 from fp4mix.export.verifying import verify_checkpoint
 
@@ -100,10 +100,11 @@ def _send(
     folder: Path, manifest: Manifest, remote: Remote, plan: UploadPlan, private: bool, replace: bool
 ) -> tuple[str, UploadPlan]:
     api, repo_id = HfApi(), remote.repo_id
+    if changed := _differences(plan, manifest, remote.files):
+        check_card(repo_id, plan.documents[CARD_NAME])
     if remote.commit is None:
         create_repository(repo_id, private=private)
     # Large files go first, so that the repository changes in one step. The Hub skips those that it has.
-    changed = _differences(plan, manifest, remote.files)
     additions = [CommitOperationAdd(name, path) for name, path in plan.files.items()]
     if changed:
         api.preupload_lfs_files(repo_id, additions, free_memory=False)

@@ -6,30 +6,29 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from huggingface_hub import HfApi
-from huggingface_hub.errors import BadRequestError, HfHubHTTPError
-from huggingface_hub.utils import validate_repo_id
+from httpx2 import Timeout, codes
+from huggingface_hub import HfApi, get_session
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from fp4mix.checkpoint.hub_errors import hub_errors
-from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.errors import InputError
 from fp4mix.export.manifest import CARD_NAME, SourceRecord
 from fp4mix.export.upload_plan import read_remote, read_remote_manifest
+
+_SILENCE_SECONDS = 300
 
 
 @contextmanager
 def upload_errors(repo_id: str) -> Iterator[None]:
+    """Also limits how long the Hub may stay silent. The client's upload calls take no timeout."""
+    session = get_session()
+    before, session.timeout = session.timeout, Timeout(_SILENCE_SECONDS)
     try:
         with hub_errors(repo_id, "upload to"):
             yield
-    except (RuntimeError, ValueError) as error:
-        if isinstance(error.__cause__, BadRequestError) and CARD_NAME in str(error):
-            raise InputError(
-                f"Cannot upload to {repo_id}: {error}\nCorrect it, and run the command again."
-            ) from error
-        # Xet's transfers and the large-file protocol report their failures as these.
-        raise Fp4mixError(
-            f"Cannot upload to {repo_id}: {str(error).rstrip('.')}. Run the command again."
-        ) from error
+    finally:
+        session.timeout = before
 
 
 def check_repo_id(repo_id: str, source_id: str | None) -> None:
@@ -65,6 +64,22 @@ def check_access(api: HfApi, repo_id: str, source: SourceRecord, target: str, *,
             if error.response.status_code != 404:
                 raise
     return True
+
+
+def check_card(repo_id: str, card: bytes) -> None:
+    """Asks what the commit will ask, which comes only after the weights have been sent."""
+    with upload_errors(repo_id):
+        request = {"content": card.decode(), "repoType": "model"}
+        response = get_session().post(
+            f"{HfApi().endpoint}/api/validate-yaml", json=request, headers=build_hf_headers()
+        )
+        if response.status_code == codes.BAD_REQUEST:
+            reasons = "; ".join(str(each.get("message")) for each in response.json().get("errors", []))
+            raise InputError(
+                f"Cannot upload to {repo_id}: the Hub rejects the metadata of {CARD_NAME} ({reasons}). "
+                "Correct it, and run the command again."
+            )
+        hf_raise_for_status(response)
 
 
 def create_repository(repo_id: str, *, private: bool) -> None:
