@@ -68,17 +68,18 @@ def test_a_hub_dataset_is_streamed_only_as_far_as_needed(hub, tiny, monkeypatch)
     monkeypatch.setattr(Handler, "tree", tree)
     monkeypatch.setattr(Handler, "paths_info", paths_info, raising=False)
     rows = "".join(
-        json.dumps({"article": f"Story {number} of the day."}) + "\n" for number in range(999)
+        json.dumps({"story": f"Story {number} of the day.", "tags": ["a"] if number % 2 else "b"}) + "\n"
+        for number in range(999)
     ).encode()
     names = ("news/0.jsonl", "news/1.jsonl", "poems/0.jsonl")
     hub.publish("acme/texts", {"README.md": CARD} | dict.fromkeys(names, rows))
 
-    asked = ["acme/texts:config=news,column=article", "acme/texts:config=poems", "acme/texts", "acme/absent"]
+    asked = ["acme/texts:config=news,column=story", "acme/texts:config=poems", "acme/texts", "acme/absent"]
     run = subprocess.run([sys.executable, "-c", LOAD, tiny("llama"), *asked], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     loaded, no_column, no_config, absent = run.stdout.splitlines()
     assert loaded == f"{asked[0]} 128"
-    assert "row 1: " in no_column and "only: article" in no_column
+    assert "0.jsonl, line 1: " in no_column and "only: story" in no_column
     assert "poems" in no_config and "config=CONFIG" in no_config
     assert "doesn't exist" in absent
     fetched = {

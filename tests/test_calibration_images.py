@@ -178,6 +178,24 @@ def test_bad_image_rows_are_named(load, row, message):
         load(row)
 
 
+def test_one_missing_image_among_several_is_counted(load):
+    good = {"text": "a", "image": "two.png"}
+    found = load(good, {"text": "a", "image": "absent.png"}, good)
+    assert len(found) == 2 and "1 broken, the first at rows.jsonl, line 2" in found.warnings[0]
+
+
+def test_an_image_beyond_the_models_positions_is_refused(load):
+    with pytest.raises(InputError, match=r"line 1: this row is [\d,]+ tokens, but the model has"):
+        load({"text": "1" * 5000 + "<image>", "image": "two.png"})
+
+
+def test_a_folder_of_images_with_captions_gives_the_same_samples(load, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "two.png").write_bytes(png(33, 90))
+    (tmp_path / "set" / "metadata.jsonl").write_text('{"file_name": "two.png", "text": "Noise."}')
+    assert load(data=tmp_path / "set").digest == load({"text": "Noise.", "image": "two.png"}).digest
+
+
 def test_a_text_model_refuses_images(load, tiny):
     with pytest.raises(InputError, match=r"`llama` model\. Use data without images"):
         load({"text": "a", "image": "two.png"}, source=tiny("llama"))

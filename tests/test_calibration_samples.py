@@ -12,7 +12,7 @@ import tokenizers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fp4mix.calibration import data_files, samples
+from fp4mix.calibration import samples, text_records
 from fp4mix.calibration.data_files import read_records
 from fp4mix.calibration.rows import read_row
 from fp4mix.calibration.samples import load_samples
@@ -99,7 +99,15 @@ SAVED = {
     ),
     "tab.tsv": table(CELLS, delimiter="\t").encode("utf-16"),
     "single.csv": table([row[1:] for row in CELLS]),
-    "packed.jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "a[1].jsonl.gz": gzip.compress(lines(ROWS).encode()),
+    "utf16.csv.gz": gzip.compress(table(CELLS, delimiter=";").encode("utf-16")),
+    "title.csv": "Texts, as of March\n\n" + table(CELLS),
+    "comment.csv": "# columns: id, text\n" + table(CELLS, delimiter=";"),
+    "single.tsv": table([row[1:] for row in CELLS], delimiter="\t"),
+    "semicolons.csv": table([row[1:] for row in CELLS], delimiter=";"),
+    "index.tsv": table([["", "text"], *CELLS[1:]], delimiter="\t"),
+    "footer.csv": table([*CELLS, ["3 rows"]]),
+    "comment.jsonl": "// Three texts\n" + lines(ROWS),
 }
 
 
@@ -127,11 +135,11 @@ def test_parquet_and_dataset_folders_give_the_same_rows(load, tmp_path):
 def test_a_stream_is_read_only_as_far_as_needed(load, tmp_path):
     (tmp_path / "mes données set").mkdir()
     (tmp_path / "mes données set" / "train-0.jsonl").write_text(lines(ROWS * 200))
-    (tmp_path / "mes données set" / "train-1.jsonl").write_text("{ not JSON")
+    (tmp_path / "mes données set" / "train-1.jsonl").write_bytes(b"caf\xe9 noir")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(samples, "SCANNED_CHARACTERS", 0)
         assert len(load("set", samples=2)) == 2
-    with pytest.raises(InputError, match="cannot be loaded as a calibration dataset"):
+    with pytest.raises(InputError, match=r"train-1\.jsonl, line 1: .*not UTF-8"):
         load("set", samples=2)
 
 
@@ -208,6 +216,70 @@ def test_no_template_loses_part_of_a_conversation(load, model, template):
     assert len(load("builtin", samples=4)) == 4
 
 
+THOUGHT = [*CHAT[1:2], CHAT[2] | {"reasoning_content": "Ponder."}]
+CUTTING_TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}{% endfor %}"
+
+
+@pytest.mark.parametrize("reply", [THOUGHT[1], CHAT[2] | {"content": "<think>\nPonder.\n</think>\nBecause."}])
+def test_a_template_that_cuts_reasoning_keeps_the_last_and_owns_up_to_the_rest(load, model, reply):
+    (model / "chat_template.jinja").write_text(CUTTING_TEMPLATE)
+    whole = "[user]Why?[assistant]<think>\nPonder.\n</think>\nBecause."
+    one = load("a.jsonl", lines([{"messages": [CHAT[1], reply]}]), samples=1, seq_len=999)
+    assert decoded(one) == [whole]
+    assert "leaves" not in str(one.warnings)
+    earlier = CHAT[2] | {"reasoning_content": "Muse."}
+    two = load("a.jsonl", lines([{"messages": [CHAT[1], earlier, CHAT[1], reply]}]), samples=1, seq_len=999)
+    assert decoded(two) == ["[user]Why?[assistant]\nBecause." + whole]
+    assert "leaves some turns' reasoning out of 1 conversations" in two.warnings[-1]
+
+
+def test_a_template_that_ignores_the_system_turn_or_the_tools_is_named(load, model):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    (model / "chat_template.jinja").write_text(template)
+    found = load("a.jsonl", lines([{"messages": CHAT, "tools": [{"name": "forecast"}]}]), samples=1)
+    assert ["the list of tools" in found.warnings[0], "the system turn" in found.warnings[1]] == [True, True]
+
+
+@pytest.mark.parametrize("saved", ["in files", "in the config"])
+def test_named_templates_are_chosen_as_transformers_chooses(load, model, saved):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = {"default": PLAIN_CHAT_TEMPLATE, "tool_use": tokenizer.chat_template}
+    (model / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(model, save_jinja_files=saved == "in files")
+    judge = transformers.AutoTokenizer.from_pretrained(model)
+    for tools in (None, [{"name": "forecast"}]):
+        found = load("a.jsonl", lines([{"messages": CHAT, "tools": tools}]), samples=1, seq_len=999)
+        assert decoded(found) == [judge.apply_chat_template(CHAT, tools=tools, tokenize=False)]
+        assert ("forecast" in decoded(found)[0], found.warnings) == (bool(tools), ())
+
+
+@pytest.mark.parametrize(
+    "text", ['{"a": 1} is JSON.', '{"text": "a"}\nis a row.', '{"Hello", she said.', '{"a": 1}']
+)
+def test_prose_may_start_like_json(load, text):
+    assert decoded(load("a.txt", text, seq_len=99)) == [text + "<|im_end|>"]
+
+
+def test_a_table_need_not_quote_its_quotes(load):
+    texts = ['"Yes," she said.', '"An open quote', "Plain."]
+    found = load("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert found.digest == load("a.jsonl", lines(texts)).digest
+
+
+def test_a_few_bad_rows_are_counted_and_the_warning_holds_no_path(load, tmp_path, caplog):
+    bad = '{"text": "open}\n{"text": ""}\nnull\n{"messages": [{"role": "usr", "content": "a"}]}\n'
+    found = load("a.jsonl", lines(ROWS) + bad + lines(ROWS) + '{"text": "cut sh', samples=2)
+    assert found.digest == load("clean.jsonl", lines(ROWS * 2), samples=2).digest
+    assert found.warnings == (
+        "Of 11 calibration rows, some were passed over: 2 empty; 3 broken, the first at "
+        "mes données a.jsonl, line 4.",
+    )
+    assert "line 4: the row that starts here is not valid JSON" in caplog.text
+    assert len(load("a.jsonl", "oops\n" + lines([{"input_ids": [1, 2]}] * 3), samples=1)) == 1
+
+
 def test_a_template_cannot_bring_in_todays_date(load, model):
     (model / "chat_template.jinja").write_text("{{ strftime_now('%f') }}" + PLAIN_CHAT_TEMPLATE)
     assert load("a.jsonl", lines([{"messages": CHAT}])).digest == load("a.jsonl").digest
@@ -236,7 +308,7 @@ def test_samples_fit_the_models_positions(load):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", '{"text": "a"}\n\n{"text": "b}\n{"text": "c"}', "line 3: .*not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b}\n{"text": c}', "line 3: .*not valid JSON.*2 of 3 rows"),
         ("a.jsonl", '{"text": "a"\n{"text": "c"}', "line 1: .*not valid JSON"),
         ("a.jsonl", '{"text": "a"}\n{"txet": "b"}', "line 2: .*only: txet.*:column=NAME"),
         ("a.jsonl", '{"text": "a", "text": "b"}', "line 1: .*appears twice"),
@@ -251,16 +323,20 @@ def test_samples_fit_the_models_positions(load):
         ("a.jsonl", "\n\n", "holds no text"),
         ("a.json", '[\n{"text": "a"},\n', "line 3: .*cut short"),
         ("a.json", '["a"]\n["b"]', "line 2: more follows"),
-        ("a.csv", "Title\ntext\na", "line 1: the header has no `text` column"),
-        ("a.csv", 'text\n"a\nb"\nc, d', "line 4: this row has 2 cells"),
-        ("a.csv", 'id,text\n1,"a\n2,b', "line 2: not valid CSV"),
+        ("a.csv", "Title\nbody\na", "line 1: the header has no `text` column"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d', "line 4: this row has 3 cells"),
+        ("a.json", '[{"text": "a"},\n{"text": b},\n{"text": "c"}, "d"]', "line 2: .*not valid JSON"),
+        ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-20], "cannot be read as JSON"),
+        ("a.txt", "語 is a word".encode("utf-16-le"), "nor UTF-16 with a byte-order mark"),
+        ("a.txt", "Ж is a letter".encode("utf-16-be"), "nor UTF-16 with a byte-order mark"),
+        ("a.jsonl", lines([{"input_ids": [1] * 1025}]), "line 1: .*1,025 tokens.* 1,024 positions"),
         ("a.csv", "text,Text\na,b", "line 1: two columns"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.txt", b"one\ncaf\xe9 noir", "line 2: .*Save the file as UTF-8"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("absent.jsonl", None, "does not exist"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )
 def test_bad_data_is_named(load, name, content, message):
     with pytest.raises(InputError, match=f"mes données {name}.*{message}"):
@@ -270,7 +346,8 @@ def test_bad_data_is_named(load, name, content, message):
 @seeded
 @given(st.lists(st.text(max_size=12), max_size=30), st.sampled_from([None, 1]), st.booleans())
 def test_json_rows_and_their_lines_survive_any_buffer_boundary(tmp_path, monkeypatch, texts, indent, array):
-    monkeypatch.setattr(data_files, "MAX_ROW_CHARACTERS", 170)
+    monkeypatch.setattr(text_records, "MAX_ROW_CHARACTERS", 170)
+    monkeypatch.setattr(text_records, "_TEXT_PIECE", 7)
     rows = [{"text": text} for text in texts]
     content = (
         json.dumps(rows, indent=indent) if array else "\n".join(json.dumps(r, indent=indent) for r in rows)
@@ -291,6 +368,7 @@ def test_csv_cells_survive(tmp_path, texts, delimiter):
 
 WORDS = ["text", "messages", "input_ids", "role", "user", "content", "image", "type", "tool_calls", "name"]
 WORDS += ["prompt", "completion", "system", "tools", "arguments", "from", "function_call", "value", "[1]"]
+WORDS += ["chosen", "history", "segments", "metadata", "functions", "reasoning", "tool", "input"]
 
 
 @settings(seeded, max_examples=300)

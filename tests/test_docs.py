@@ -32,8 +32,8 @@ def documented_commands():
 def test_a_documented_command_parses(line):
     name, *arguments = shlex.split(line, comments=True)
     given = COMMANDS[name].make_context(name, arguments).params
-    recipe = given.get("recipe")
-    assert not recipe or re.search(r"[./]", recipe) or recipe in {recipe.name for recipe in list_recipes()}
+    for recipe in given.get("recipe") or ():
+        assert re.search(r"[./]", recipe) or recipe in {recipe.name for recipe in list_recipes()}
 
 
 def test_every_command_flag_and_built_in_recipe_is_documented():

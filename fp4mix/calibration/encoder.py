@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,11 +13,14 @@ import numpy as np
 
 from fp4mix.calibration.chat import ChatWriter
 from fp4mix.calibration.image_inputs import ImageLayout, Picture, image_layout
-from fp4mix.calibration.rows import IMAGE_MARK, Row
+from fp4mix.calibration.messages import IMAGE_MARK
+from fp4mix.calibration.rows import Row
 from fp4mix.calibration.selection import cut, interleave
+from fp4mix.calibration.tally import Tally
 from fp4mix.calibration.tokenizer import Tokenizer, load_tokenizer, text_setting
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
+from fp4mix.recipes.schema import MAX_SEQ_LEN
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +38,19 @@ class Encoder:
     config: Mapping[str, Any]
     trust_remote_code: bool
     seq_len: int
-    # How many conversations the chat template did not take as they were.
-    adapted: int = 0
+    # Whether to put back a last turn's reasoning that the chat template cuts out.
+    restores_reasoning: bool = True
+    # How many conversations each of ChatWriter's remarks applies to.
+    remarks: Counter[str] = field(default_factory=Counter)
+    # Images are opened only for the rows that are drawn.
+    image_rows: Tally = field(default_factory=Tally)
 
     def as_given(self, row: Row) -> Sample:
         if not row.input_ids:
             raise InputError(
                 f"{row.where}: this row has no `input_ids`, but the first has. Keep to one kind."
             )
+        self._check_length(row, len(row.input_ids), "Cut the rows to that length, or give their text.")
         size = text_setting(self.config, "vocab_size") or 1 << 31
         if max(row.input_ids) >= size:
             raise InputError(
@@ -59,7 +68,8 @@ class Encoder:
                 if row.input_ids:
                     samples.append(self.as_given(row))
                 elif row.images:
-                    samples.append(self._with_images(row))
+                    if sample := self.image_rows.attempt(self._with_images, row):
+                        samples.append(sample)
                 else:
                     documents.append(self._document(row))
             # One long conversation must not fill the quota alone.
@@ -80,7 +90,7 @@ class Encoder:
 
     @cached_property
     def _chat(self) -> ChatWriter:
-        return ChatWriter(self._tokenizer.backend)
+        return ChatWriter(self._tokenizer.backend, self.restores_reasoning)
 
     @cached_property
     def _layout(self) -> ImageLayout:
@@ -90,14 +100,21 @@ class Encoder:
     def _start(self) -> list[int]:
         return [] if self._tokenizer.bos is None else [self._tokenizer.bos]
 
+    def _check_length(self, row: Row, tokens: int, remedy: str) -> None:
+        most = text_setting(self.config, "max_position_embeddings") or MAX_SEQ_LEN
+        if tokens > most:
+            raise InputError(
+                f"{row.where}: this row is {tokens:,} tokens, but the model has {most:,} positions. {remedy}"
+            )
+
     def _sample(self, tokens: list[int], images: tuple[Picture, ...] = ()) -> Sample:
         return Sample(np.array(self._start + tokens, np.int64), images)
 
     def _text(self, row: Row) -> str:
         if not row.messages:
             return row.text
-        text, adapted = self._chat.write(row)
-        self.adapted += adapted
+        text, remarks = self._chat.write(row)
+        self.remarks.update(remarks)
         return text
 
     def _tokens(self, text: str) -> list[int]:
@@ -115,8 +132,8 @@ class Encoder:
         # Images get half of the sample, where the model allows them to be that small.
         budget = self.seq_len // (2 * len(row.images))
         pictures = tuple(layout.picture(source, budget, row.where) for source in row.images)
-        first, *rest = self._text(row).split(IMAGE_MARK)
         counts = [layout.token_count(picture) for picture in pictures]
+        first, *rest = self._text(row).split(IMAGE_MARK)
         text = first + "".join(
             layout.placeholder(count) + after for count, after in zip(counts, rest, strict=False)
         )
@@ -127,4 +144,6 @@ class Encoder:
                 f"{row.where}: the images need {sum(counts)} tokens, but the template and tokenizer give "
                 f"{len(places)}. Check that the tokenizer reads {IMAGE_MARK} as token {layout.token_id}."
             )
-        return self._sample(tokens[: max(self.seq_len - len(self._start), places[-1] + 2)], pictures)
+        sample = self._sample(tokens[: max(self.seq_len - len(self._start), places[-1] + 2)], pictures)
+        self._check_length(row, len(sample.input_ids), "Give it fewer images, or less text before them.")
+        return sample

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fp4mix.calibration.rows import IMAGE_MARK, ImageSource
+from fp4mix.calibration.fields import ImageSource
+from fp4mix.calibration.messages import IMAGE_MARK
+from fp4mix.calibration.rows import BrokenRowError
 from fp4mix.calibration.tokenizer import read_settings
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
@@ -56,8 +58,8 @@ class ImageLayout:
             width, height = _decode(data).size
         except Exception as error:  # Pillow's decoders raise many kinds.
             cause = getattr(error, "strerror", None) or str(error).partition(" <")[0]
-            raise InputError(
-                f"{where}: {name} cannot be read ({cause}). Replace it, or drop the row."
+            raise BrokenRowError(
+                where, f"{name} cannot be read ({cause}). Replace it, or drop the row."
             ) from None
         most = max(self.min_patches, min(self.max_patches, token_budget * self.merge**2))
         return Picture(data, self._grid(height, width, most))

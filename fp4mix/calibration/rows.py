@@ -1,41 +1,49 @@
-"""One record of calibration data, in any of the common layouts, as a `Row`."""
+"""What a record of calibration data means, whichever container it came from."""
 
 from __future__ import annotations
 
-import base64
-import re
-from collections.abc import Mapping
+import json
+from collections.abc import Generator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
+from fp4mix.calibration.fields import ImageSource, as_fields, as_image, as_list, as_text, fold_key
+from fp4mix.calibration.messages import IMAGE_MARK, REASONING_KEYS, Message, read_message, role_of
 from fp4mix.errors import InputError
-from fp4mix.inputs import parse_json
 
-# How text marks the place of an image, as LLaVA's datasets do.
-IMAGE_MARK = "<image>"
+# The place of each record, and the record, or the ValueError that says why it could not be parsed.
+Records = Generator[tuple[str, Any], None, None]
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _IMAGE_KEYS = {"image", "images"}
+_TOOL_KEYS = ("tools", "functions", "metadata")
+_ASK_KEYS = ("prompt", "instruction", "question", "problem", "message_1", "input")
+_REPLY_KEYS = ("completion", "response", "output", "generated_solution", "solution", "answer")
+_REPLY_KEYS += ("chosen", "chosen_response", "completions", "generation", "message_2")
+# The first pair that a row has is its exchange.
 _EXCHANGE_KEYS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
     ("question", "answer"),
+    *product(_ASK_KEYS, _REPLY_KEYS),
 )
-CONTENT_KEYS = ("input_ids", *_CONVERSATION_KEYS, "text", *(pair[0] for pair in _EXCHANGE_KEYS))
+CONTENT_KEYS = ("input_ids", *_CONVERSATION_KEYS, "text", *_ASK_KEYS, "chosen", "article", "segments")
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bing", "bard"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-}
 
-Message = dict[str, Any]
-# An encoded image, or the file that holds it.
-ImageSource = bytes | Path
+class BrokenRowError(InputError):
+    """One row cannot be used, which says nothing of the others."""
+
+    def __init__(self, where: str, cause: object) -> None:
+        super().__init__(f"{where}: {cause}")
+        self.where = where
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputError, self.args
 
 
 @dataclass(frozen=True)
@@ -54,60 +62,38 @@ class Row:
 
 
 def read_row(record: Any, where: str, column: str | None, folder: Path | None) -> Row | None:
-    """None for a blank record. Image paths start from `folder`, and are refused without one."""
+    """None for an empty record. Image paths start from `folder`, and are refused without one."""
     try:
-        return _read_row({"text": record} if isinstance(record, str) else record, where, column, folder)
+        if isinstance(record, ValueError):
+            raise record
+        fields = as_fields({"text": record} if isinstance(record, str | None) else record, "a row")
+        return _read_row(_narrow(fields, fold_key(column)) if column else fields, where, folder)
     except ValueError as error:
-        raise InputError(f"{where}: {error}") from None
-
-
-def fold_key(key: Any) -> str:
-    return str(key).strip().lower().replace(" ", "_").replace("-", "_")
-
-
-def _fields(record: Any, what: str) -> dict[str, Any]:
-    if not isinstance(record, Mapping):
-        raise ValueError(f"{what} should be an object with keys, but is {str(record)[:60]!r}.")
-    fields = {fold_key(key): value for key, value in record.items()}
-    if len(fields) < len(record):
-        raise ValueError(f"two keys of {what} differ only in capitals or spaces. Keep one.")
-    return fields
+        raise BrokenRowError(where, error) from None
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
-def _read_row(record: Any, where: str, column: str | None, folder: Path | None) -> Row | None:
-    fields = _fields(record, "a row")
-    if column:
-        fields = _narrow(fields, fold_key(column))
-    given = {key: value for key, value in fields.items() if not _is_blank(value)}
+def _read_row(fields: dict[str, Any], where: str, folder: Path | None) -> Row | None:
+    given = {key: _unpack(key, value) for key, value in fields.items() if not _is_blank(value)}
     listed = given.get("images", given.get("image", []))
-    images = [_image(item, folder) for item in (listed if isinstance(listed, list) else [listed])]
+    images = [as_image(item, folder) for item in (listed if isinstance(listed, list) else [listed])]
     if "input_ids" in given:
         if images:
             raise ValueError("a row with images needs `text` or `messages`, not `input_ids`.")
         ids = _token_ids(given["input_ids"], given.get("attention_mask"))
         return Row(where, input_ids=ids) if ids else None
     if turns := _turns(given):
-        inline: list[ImageSource] = []
-        messages = [_message(turn, inline, folder) for turn in turns]
-        if inline and images:
-            raise ValueError("images are given both in the messages and beside them. Keep one way.")
-        images = images or inline
-        if not images and any(map(_has_image_part, turns)):
-            raise ValueError("a message has an image part, but no image. Add `images` to the row.")
-        asking = next((message for message in messages if message["role"] == "user"), messages[0])
-        asking["content"] = _missing_marks(images, *(m["content"] for m in messages)) + asking["content"]
-        tools = _as_list(given.get("tools", []), "tools")
-        return Row(where, messages=tuple(messages), tools=tuple(tools), images=tuple(images))
+        return _conversation(given, turns, images, where, folder)
+    text = _plain_text(given)
     # Beside an image, text under an unknown key is likely its caption.
     wordy = any(isinstance(given[key], str | list) for key in given.keys() - _IMAGE_KEYS)
-    if "text" in given or (images and ("text" in fields or not wordy)):
-        text = _text(given.get("text", ""), "text")
+    if text or (images and ("text" in fields or not wordy)):
         return Row(where, text=_missing_marks(images, text) + text, images=tuple(images))
-    if given and not any(key in fields for key in ("input_ids", "text", *_CONVERSATION_KEYS)):
+    has_exchange = any(ask in fields and reply in fields for ask, reply in _EXCHANGE_KEYS)
+    if given and not has_exchange and not fields.keys() & {"input_ids", "text", *_CONVERSATION_KEYS}:
         raise ValueError(
             f"this row has no `text`, `messages` or `input_ids`, only: {', '.join(given)[:200]}. "
             "Rename the column to use, or put `:column=NAME` after the file or dataset."
@@ -115,41 +101,46 @@ def _read_row(record: Any, where: str, column: str | None, folder: Path | None) 
     return None
 
 
+def _unpack(key: str, value: Any) -> Any:
+    """A table holds turns and lists of images as JSON text, in columns that may also hold plain text."""
+    if isinstance(value, str) and key != "text" and value.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(value)
+            if key in ("images", "completions", "metadata") or _are_turns(parsed):
+                return parsed
+    return value
+
+
+def _are_turns(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and any(
+        first.keys() >= keys for keys in ({"role", "content"}, {"from", "value"})
+    )
+
+
 def _narrow(fields: dict[str, Any], column: str) -> dict[str, Any]:
     if column not in fields:
         raise ValueError(f"there is no column `{column}`. Choose from: {', '.join(fields)[:200]}.")
-    value, kind = fields[column], "text"
+    value, kind = _unpack(column, fields[column]), "text"
     if column in _IMAGE_KEYS:
         return {column: value}
     if column in ("input_ids", *_CONVERSATION_KEYS):
         kind = column
     elif isinstance(value, list) and value:
         kind = "input_ids" if isinstance(value[0], int) else "messages"
-    return {key: fields.get(key) for key in (*_IMAGE_KEYS, "tools", "attention_mask")} | {kind: value}
+    return {key: fields.get(key) for key in (*_IMAGE_KEYS, *_TOOL_KEYS, "attention_mask")} | {kind: value}
 
 
-def _text(value: Any, key: str) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"`{key}` should be text, but is {str(value)[:60]}.")
-    if not value.isascii() and re.search("[\ud800-\udfff]", value):
-        raise ValueError(f"`{key}` holds half of a character, such as a lone \\ud83d. Remove it.")
-    return value
-
-
-def _as_list(value: Any, key: str) -> list[Any]:
-    # Tables hold nested values as JSON text.
-    if isinstance(value, str):
-        try:
-            value = parse_json(value.encode(errors="replace"), key)
-        except InputError:
-            raise ValueError(f"`{key}` should be a JSON list, but is {value[:60]!r}.") from None
-    if not isinstance(value, list):
-        raise ValueError(f"`{key}` should be a list, but is {str(value)[:60]}.")
-    return value
+def _plain_text(given: Mapping[str, Any]) -> str:
+    for key in ("text", "chosen", "article"):
+        if key in given:
+            return as_text(given[key], key)
+    segments = as_list(given.get("segments", []), "segments")
+    return "".join(as_text(as_fields(segment, "a segment").get("text"), "text") for segment in segments)
 
 
 def _whole_numbers(value: Any, key: str) -> list[int]:
-    items = _as_list(value, key)
+    items = as_list(value, key)
     if all(type(item) is int and item >= 0 for item in items):
         return items
     digits = [str(item).strip().removesuffix(".0") for item in items]
@@ -169,94 +160,85 @@ def _token_ids(value: Any, mask: Any) -> tuple[int, ...]:
 
 
 def _turns(given: Mapping[str, Any]) -> list[Any]:
-    system = [{"role": "system", "content": given["system"]}] if "system" in given else []
     for key in _CONVERSATION_KEYS:
         if key in given:
-            turns = _as_list(given[key], key)
-            return system + turns if turns else []
-    for ask, reply in () if "text" in given else _EXCHANGE_KEYS:
+            turns = as_list(given[key], key)
+            # Preference data keeps the last reply apart.
+            is_open = turns and "chosen" in given and role_of(turns[-1]) != "assistant"
+            return _answered(turns, given, "chosen") if is_open else turns
+    if "text" in given:
+        return []
+    for ask, reply in _EXCHANGE_KEYS:
         if ask in given and reply in given:
-            if isinstance(given[ask], list):
-                return system + given[ask] + _as_list(given[reply], reply)
-            request = "\n\n".join(_text(given[key], key) for key in (ask, "context", "input") if key in given)
-            answer = _text(given[reply], reply)
-            return [*system, {"role": "user", "content": request}, {"role": "assistant", "content": answer}]
+            return _answered(_asking(given, ask), given, reply)
+    if isinstance(given.get("chosen"), list):
+        return list(given["chosen"])
+    # A longer text beside a prompt is likely its reply, under a name that we do not know.
+    texts = [value for key, value in given.items() if isinstance(value, str) and not key.startswith("system")]
+    prompt = given.get("prompt")
+    if isinstance(prompt, list) or (texts and prompt == max(texts, key=len)):
+        return _asking(given, "prompt")
     return []
 
 
-def _message(turn: Any, images: list[ImageSource], folder: Path | None) -> Message:
-    fields = _fields(turn, "a message")
-    # Parquet gives every message the keys of all, as nulls.
-    given = {key: value for key, value in fields.items() if value is not None}
-    speaker = fold_key(given.get("role", given.get("from")))
-    if speaker == "function_call":
-        given["tool_calls"], speaker = _as_list(f"[{given.pop('value', '')}]", "value"), "assistant"
-    if speaker not in _ROLES:
-        raise ValueError(
-            f"a message's `role` (or `from`) is {speaker[:40]!r}. Use system, user, assistant or tool."
-        )
-    if not fields.keys() & {"content", "value", "tool_calls"}:
-        raise ValueError(f"a message has no `content` (or `value`), only: {', '.join(fields)[:200]}.")
-    content = given.get("content", given.get("value", ""))
-    if isinstance(content, list):
-        content = "".join(_part(part, images, folder) for part in content)
-    message: Message = {"role": _ROLES[speaker], "content": _text(content, "content")}
-    message |= {key: _text(given[key], key) for key in ("name", "tool_call_id") if key in given}
-    if reasoning := given.get("reasoning_content") or given.get("reasoning") or given.get("thinking"):
-        message["reasoning_content"] = _text(reasoning, "reasoning_content")
-    if given.get("tool_calls"):
-        message["tool_calls"] = [_tool_call(call) for call in _as_list(given["tool_calls"], "tool_calls")]
-    return message
+def _asking(given: Mapping[str, Any], ask: str) -> list[Any]:
+    if isinstance(given[ask], list):
+        return list(given[ask])
+    history = as_list(given.get("history", []), "history")
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [
+            {"role": ("user", "assistant")[index % 2], "content": text}
+            for index, text in enumerate(chain.from_iterable(history))
+        ]
+    keys = dict.fromkeys((ask, "context", "article", "input"))
+    request = "\n\n".join(as_text(given[key], key) for key in keys if key in given)
+    return [*history, {"role": "user", "content": request}]
 
 
-def _part(part: Any, images: list[ImageSource], folder: Path | None) -> str:
-    if isinstance(part, str):
-        return part
-    fields = _fields(part, "a part of a message")
-    kind = fold_key(fields.get("type"))
-    if kind == "text":
-        return _text(fields.get("text"), "text")
-    if kind not in ("image", "image_url"):
-        raise ValueError(f"a message has a part of type {kind[:40]!r}. Only text and images are read.")
-    if source := next(
-        (fields[key] for key in ("image", "image_url", "url", "path") if fields.get(key)), None
-    ):
-        images.append(_image(source, folder))
-    return IMAGE_MARK + "\n"
+def _answered(turns: list[Any], given: Mapping[str, Any], key: str) -> list[Any]:
+    reply = given[key]
+    if isinstance(reply, dict):
+        return [*turns, reply]
+    if isinstance(reply, list) and reply and not isinstance(reply[0], str):
+        # It may be the whole conversation, prompt and all.
+        return reply if role_of(reply[0]) in ("system", "user") else turns + reply
+    text = "\n".join(as_text(step, key) for step in reply) if isinstance(reply, list) else str(reply)
+    # NVIDIA's sets use `reasoning` as a switch.
+    thoughts = {
+        name: given[name]
+        for name in REASONING_KEYS
+        if isinstance(given.get(name), str) and given[name] not in ("on", "off")
+    }
+    return [*turns, {"role": "assistant", "content": text} | thoughts]
 
 
-def _has_image_part(turn: Mapping[str, Any]) -> bool:
-    parts = turn.get("content")
-    return isinstance(parts, list) and any(isinstance(p, Mapping) and p.get("type") == "image" for p in parts)
+def _conversation(
+    given: Mapping[str, Any], turns: list[Any], images: list[ImageSource], where: str, folder: Path | None
+) -> Row | None:
+    system = given.get("system") or (role_of(turns[0]) != "system" and given.get("system_prompt"))
+    parts: list[ImageSource | None] = []
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = [read_message(turn, parts, folder) for turn in opening + turns]
+    inline = [part for part in parts if part]
+    if inline and images:
+        raise ValueError("images are given both in the messages and beside them. Keep one way.")
+    images = images or inline
+    if parts and not images:
+        raise ValueError("a message has an image part, but no image. Add `images` to the row.")
+    asking = next((message for message in messages if message["role"] == "user"), messages[0])
+    asking["content"] = _missing_marks(images, *(m["content"] for m in messages)) + asking["content"]
+    if not any(m["content"].strip() or m.keys() & {"tool_calls", "reasoning_content"} for m in messages):
+        return None
+    return Row(where, messages=tuple(messages), tools=_tools(given), images=tuple(images))
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    fields = _fields(call, "a tool call")
-    function = _fields(fields.get("function") or fields, "a tool call")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        # OpenAI's API writes them as JSON text, and most templates want the object.
-        arguments = _as_list(f"[{arguments}]", "arguments")
-        arguments = arguments[0] if arguments else {}
-    named = {"name": _text(function.get("name"), "name"), "arguments": arguments}
-    return {"type": "function", "function": named} | ({"id": fields["id"]} if fields.get("id") else {})
-
-
-def _image(value: Any, folder: Path | None) -> ImageSource:
-    if isinstance(value, Mapping):
-        value = value.get("bytes") or value.get("path") or value.get("url")
-    if isinstance(value, bytes):
-        return value
-    name = _text(value, "image").strip()
-    if name.startswith("data:"):
-        return base64.b64decode(name.partition(",")[2])
-    name = name.removeprefix("file://")
-    if "://" in name or folder is None:
-        raise ValueError(
-            f"the image {name[:100]} is not part of the data, and is not fetched. Give a local file's path "
-            "in a local data file, or a dataset with an image column."
-        )
-    return folder / name.replace("\\", "/")
+def _tools(given: Mapping[str, Any]) -> tuple[Any, ...]:
+    metadata = given.get("metadata")
+    tools = given.get("tools") or (metadata.get("tools") if isinstance(metadata, dict) else None)
+    if tools:
+        return tuple(as_list(tools, "tools"))
+    functions = as_list(given.get("functions", []), "functions")
+    return tuple({"type": "function", "function": function} for function in functions)
 
 
 def _missing_marks(images: list[ImageSource], *texts: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -13,11 +13,12 @@ from typing import Any, overload
 
 import numpy as np
 
-from fp4mix.calibration.data_files import FILE_SUFFIXES, Records, read_records
-from fp4mix.calibration.dataset_records import ARCHIVE_SUFFIXES, stream_dataset
+from fp4mix.calibration.data_files import read_records
+from fp4mix.calibration.dataset_records import Dataset, open_dataset
 from fp4mix.calibration.encoder import Encoder, Sample
-from fp4mix.calibration.rows import Row, read_row
+from fp4mix.calibration.rows import Records, Row, read_row
 from fp4mix.calibration.selection import PASSAGE_CHARACTERS_PER_TOKEN, draw_rows
+from fp4mix.calibration.tally import Tally
 from fp4mix.calibration.tokenizer import text_setting
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
@@ -74,13 +75,11 @@ def load_samples(
     if seq_len > (positions := text_setting(config, "max_position_embeddings") or seq_len):
         warnings.append(f"The model has {positions:,} positions, so samples are that long, not {seq_len:,}.")
         seq_len = positions
-    encoder = Encoder(store, config, trust_remote_code, seq_len)
-    if settings.data == BUILTIN_DATA:
-        samples = encoder.mix(_corpus())[:count]
-    else:
-        samples = _user_samples(settings, encoder, warnings)
+    is_builtin = settings.data == BUILTIN_DATA
+    encoder = Encoder(store, config, trust_remote_code, seq_len, restores_reasoning=not is_builtin)
+    samples = encoder.mix(_corpus())[:count] if is_builtin else _user_samples(settings, encoder, warnings)
     if not samples:
-        raise InputError(f"{settings.data} holds no text to calibrate on. Give other data.")
+        raise _no_text(settings)
     result = Samples(tuple(samples), settings.label)
     if len(result) < count:
         warnings.append(
@@ -94,56 +93,67 @@ def load_samples(
     return Samples(result.items, result.label, tuple(warnings))
 
 
+def sample_lengths(settings: CalibrationSettings, store: FileStore, config: Mapping[str, Any]) -> list[int]:
+    """The samples' lengths, as far as the first rows of local data tell them without a tokenizer."""
+    seq_len = min(settings.seq_len, text_setting(config, "max_position_embeddings") or settings.seq_len)
+    if settings.data != BUILTIN_DATA and not (dataset := open_dataset(settings)).is_heavy:
+        with _read_rows(dataset, settings, []) as rows:
+            first = list(islice(rows, 1))
+            if first and first[0].input_ids:
+                encoder = Encoder(store, config, False, seq_len)
+                given = islice(chain(first, rows), settings.samples)
+                return [len(encoder.as_given(row).input_ids) for row in given]
+        if not first:
+            raise _no_text(settings)
+    return [seq_len] * settings.samples
+
+
+def _no_text(settings: CalibrationSettings) -> InputError:
+    return InputError(f"{settings.data} holds no text to calibrate on. Give other data.")
+
+
 def _corpus() -> Iterator[list[Row]]:
     for path in sorted(CORPUS_FOLDER.glob("*.txt")):
         texts = [text.strip("\n") for text in read_text(path).split("\n%%%\n")]
         yield [Row(path.name, text=text) for text in texts if text.strip()]
     for path in sorted(CORPUS_FOLDER.glob("*.jsonl")):
-        yield list(_rows(read_records(path), None, None))
+        yield list(_rows(read_records(path), None, None, Tally()))
 
 
-def _rows(records: Records, column: str | None, folder: Path | None) -> Iterator[Row]:
-    return (row for where, record in records if (row := read_row(record, where, column, folder)))
+def _rows(records: Records, column: str | None, folder: Path | None, tally: Tally) -> Iterator[Row]:
+    return (
+        row for where, record in records if (row := tally.attempt(read_row, record, where, column, folder))
+    )
+
+
+@contextmanager
+def _read_rows(
+    dataset: Dataset, settings: CalibrationSettings, warnings: list[str]
+) -> Iterator[Iterator[Row]]:
+    tally = Tally()
+    with closing(dataset.records):
+        rows = _rows(dataset.records, settings.options.get("column"), dataset.folder, tally)
+        yield rows
+        # The few rows that were wanted are too few to condemn the data.
+        while 0 < tally.used <= tally.broken and next(rows, None):
+            pass
+    warnings += tally.close()
 
 
 def _user_samples(settings: CalibrationSettings, encoder: Encoder, warnings: list[str]) -> list[Sample]:
-    records, folder = _open_data(settings)
-    count = settings.samples
-    with closing(records):
-        rows = _rows(records, settings.options.get("column"), folder)
+    dataset, count = open_dataset(settings), settings.samples
+    with _read_rows(dataset, settings, warnings) as rows:
         first = list(islice(rows, 1))
         if first and first[0].input_ids:
             return [encoder.as_given(row) for row in islice(chain(first, rows), count)]
         enough = 4 * count * encoder.seq_len * PASSAGE_CHARACTERS_PER_TOKEN
-        scan = max(enough, SCANNED_CHARACTERS) if folder else enough
+        scan = max(enough, SCANNED_CHARACTERS) if dataset.folder else enough
         drawn, unread = draw_rows(chain(first, rows), count, encoder.seq_len, scan)
     samples = encoder.mix(([row] for row in drawn), enough=2 * count)[:count]
-    if unread and folder:
+    if unread and dataset.folder:
         warnings.append(
             f"The calibration data is large, so samples come from about its first {scan:,} characters."
         )
-    if encoder.adapted:
-        warnings.append(
-            f"The model's chat template is missing, or does not take {encoder.adapted:,} conversations as "
-            "they are. Their roles, tool calls or reasoning were written as plain text."
-        )
+    warnings += encoder.image_rows.close()
+    warnings += [remark.format(count=times) for remark, times in encoder.remarks.items()]
     return samples
-
-
-def _open_data(settings: CalibrationSettings) -> tuple[Records, Path | None]:
-    """The records, and the folder that holds them when they are local."""
-    options, path = settings.options, Path(settings.location).expanduser()
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        return stream_dataset(str(path), options), path
-    if path.is_file() and suffix in ARCHIVE_SUFFIXES:
-        return stream_dataset(str(path), options), path.parent
-    if path.is_file():
-        if unused := options.keys() - {"column"}:
-            raise InputError(f"{path} is one file, so it has no {min(unused)}. Remove `{min(unused)}=`.")
-        return read_records(path, options.get("column")), path.parent
-    if path.exists():
-        raise InputError(f"{path} is not a regular file, and a rerun could not read it again. Save it first.")
-    if suffix in (*FILE_SUFFIXES, *ARCHIVE_SUFFIXES) or not settings.names_dataset:
-        raise InputError(f"The calibration data {path} does not exist. Check the path.")
-    return stream_dataset(settings.location, options), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ def _load_backend(store: FileStore, settings: Mapping[str, Any], trust_remote_co
     import transformers
 
     names = [name for name in (*_VOCABULARIES, *_COMPANIONS) if name in store.sizes]
+    names += [name for name in store.sizes if re.fullmatch(r"additional_chat_templates/[^/]+\.jinja", name)]
     # A model's own tokenizer class rebuilds the pipeline, and for SmolLM2 loses the step that splits digits.
     # The generic class takes tokenizer.json as it is.
     loader: Any = transformers.TokenizersBackend
@@ -89,6 +91,7 @@ def _load_backend(store: FileStore, settings: Mapping[str, Any], trust_remote_co
         names += ["config.json"] if "tokenizer_class" not in settings else []
     with tempfile.TemporaryDirectory() as folder:
         for name in names:
+            Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(store.path(name).read_bytes())
         try:
             return loader.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -14,11 +14,12 @@ from fp4mix.cli.output import print_json, print_table, say, show_progress
 def evaluate(
     output: flags.Quantized,
     source: Annotated[
-        str,
+        list[str],
         Option("--source", metavar="SOURCE", help="The model that it was made from: a folder or a Hub id."),
     ],
     text: Annotated[
-        str | None, Option(metavar="FILE", help="The text to score. Default: WikiText-2's test split.")
+        list[str] | None,
+        Option(metavar="FILE", help="The plain text to score. Default: WikiText-2's test split."),
     ] = None,
     chunks: Annotated[int, Option(metavar="N", help="How many chunks of the text.")] = 40,
     chunk_tokens: Annotated[int, Option(metavar="N", help="Tokens a chunk.")] = 512,
@@ -37,7 +38,7 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Measure how far the predictions of OUT are from those of its source."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = flags.as_options(locals())
     with show_progress() as progress:
         result = fp4mix.evaluate_checkpoint(**options, progress=progress)
     if as_json:

@@ -36,7 +36,7 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Quantize SOURCE into the folder OUT. Run it again to go on after an interruption."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = flags.as_options(locals())
     from fp4mix.inputs import format_size
 
     with show_progress() as progress:

@@ -24,7 +24,7 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Show what an export would write, from the headers alone."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = flags.as_options(locals())
     from fp4mix.inputs import format_size
 
     result = fp4mix.plan_export(**options)

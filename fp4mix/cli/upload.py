@@ -18,7 +18,7 @@ def upload(
     replace: Annotated[
         bool, Option("--replace", help="Allow a repository that holds another model.")
     ] = False,
-    variant: Annotated[str | None, Option(metavar="NAME", help="Only this variant of a GGUF folder.")] = None,
+    variant: flags.Variant = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Verify and list the changes, but make none.")] = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -26,7 +26,12 @@ def upload(
     from fp4mix.inputs import format_size
 
     result = fp4mix.upload_checkpoint(
-        output, repo_id, private=private, replace=replace, variant=variant, dry_run=dry_run
+        output,
+        repo_id,
+        private=private,
+        replace=replace,
+        variant=flags.only("variant", variant),
+        dry_run=dry_run,
     )
     if as_json:
         print_json(result)

@@ -15,7 +15,8 @@ from fp4mix.errors import Fp4mixError
 def verify(
     output: flags.Quantized,
     source: Annotated[
-        str | None, Option("--source", metavar="SOURCE", help="Also compare it with this folder or Hub id.")
+        list[str] | None,
+        Option("--source", metavar="SOURCE", help="Also compare it with this folder or Hub id."),
     ] = None,
     revision: flags.Revision = None,
     variant: flags.Variant = None,
@@ -26,7 +27,11 @@ def verify(
 
     with show_progress() as progress:
         result = fp4mix.verify_checkpoint(
-            output, source, revision=revision, variant=variant, progress=progress
+            output,
+            flags.only("source", source),
+            revision=revision,
+            variant=flags.only("variant", variant),
+            progress=progress,
         )
     for warning in condense(result.warnings):
         note(f"warning: {warning}")

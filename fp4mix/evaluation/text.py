@@ -6,6 +6,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp4mix.calibration.data_files import kind_of
+from fp4mix.calibration.text_records import starts_with_json_rows
 from fp4mix.errors import InputError
 from fp4mix.inputs import read_text
 
@@ -29,9 +31,15 @@ def load_text(path: str | Path | None) -> EvalText:
     if path is None:
         return EvalText(f"{DEFAULT_DATASET} ({DEFAULT_CONFIG}, test)", _wikitext())
     path = Path(path).expanduser()
-    content = read_text(path)
+    is_plain = kind_of(path.name) in (None, "text") or not path.is_file()
+    if not is_plain or starts_with_json_rows(content := read_text(path)):
+        raise InputError(
+            f"{path} holds rows of data, and only plain text is scored. Write the rows' text to a .txt file."
+        )
     if "\0" in content:
-        raise InputError(f"{path} is not text. Pass a plain text file to --text.")
+        raise InputError(
+            f"{path} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8 text."
+        )
     if not content.strip():
         raise InputError(f"{path} is empty. Pass a text of some thousands of words to --text.")
     return EvalText(path.name, content)

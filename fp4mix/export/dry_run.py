@@ -63,7 +63,12 @@ def plan_export(source: str | Path, **options: object) -> PlanResult:
 def _describe(model: Model, checked: PlanOptions) -> PlanResult:
     target = make_target(model, resolve_recipe(model, checked), checked)
     plan = target.plan
-    needs = estimate_needs(target, plan.recipe.calibration.samples * plan.recipe.calibration.seq_len)
+    lengths = []
+    if plan.calibrated:
+        from fp4mix.calibration.samples import sample_lengths
+
+        lengths = sample_lengths(plan.recipe.calibration, model.checkpoint.store, model.checkpoint.config)
+    needs = estimate_needs(target, sum(lengths), longest=max(lengths, default=None))
     downloads = model.checkpoint.store.download_room(model.checkpoint.shards)
     return PlanResult(
         source=model.checkpoint.store.label,
