@@ -1,12 +1,16 @@
 """Reading from the Hub: the real client against a loopback server."""
 
+import os
 import random
+import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from fp4mix.checkpoint.hub import HubStore
 from fp4mix.errors import Fp4mixError, InputError
@@ -167,6 +171,58 @@ def test_without_a_network_the_cache_serves_with_the_same_stamps(repo, cut_netwo
     assert offline.read_range(SHARDS[3], 5, 5) == FILES[SHARDS[3]][5:10]
     assert offline.download_room(SHARDS) is None
     assert "local cache" in caplog.text
+
+
+def test_a_cache_without_a_listing_serves_only_in_offline_mode(hub, cut_network, monkeypatch):
+    hub.publish("acme/tiny", FILES | {"tokenizer.json": b"{}"})
+    for name in ("config.json", "tokenizer.json", *SHARDS):
+        hf_hub_download("acme/tiny", name)
+    cut_network()
+    with pytest.raises(InputError, match=r"cache may lack some of its files.*pass the folder"):
+        HubStore("acme/tiny")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert HubStore("acme/tiny").path(SHARDS[0]).read_bytes() == FILES[SHARDS[0]]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_cached_file_that_is_cut_short_is_fetched_again(repo, tmp_path, stream):
+    os.truncate(HubStore("acme/tiny").path(SHARDS[0]), 1000)
+    store = HubStore("acme/tiny", stream_into=tmp_path / "stream" if stream else None)
+    assert store.read_range(SHARDS[0], 990, 20) == FILES[SHARDS[0]][990:1010]
+    assert store.path(SHARDS[0]).read_bytes() == FILES[SHARDS[0]]
+
+
+def test_a_cached_file_that_was_edited_is_neither_used_nor_lost(repo):
+    path = HubStore("acme/tiny").path("config.json")
+    path.write_bytes(b"{}")
+    with pytest.raises(InputError, match=r"config\.json was edited"):
+        HubStore("acme/tiny").path("config.json")
+    assert path.read_bytes() == b"{}"
+
+
+def test_a_listing_that_stalls_is_asked_for_again(hub, repo, monkeypatch):
+    monkeypatch.setattr("fp4mix.checkpoint.hub_listing.TIMEOUT_SECONDS", 0.5)
+    hub.fail("GET", "/tree/", "stall", times=1)
+    assert HubStore("acme/tiny").sizes.keys() == FILES.keys()
+
+
+@pytest.mark.slow
+def test_ctrl_c_ends_an_export_whose_xet_download_hangs(tiny, hub, tmp_path):
+    hub.publish("acme/tiny", tiny("llama"))
+    hub.offers_xet = True
+    command = [sys.executable, "-m", "fp4mix", "export", "acme/tiny", tmp_path / "out", "--rounding", "max"]
+    child = subprocess.Popen(
+        command,
+        env=os.environ | {"HF_HUB_DISABLE_XET": "0"},
+        # A shell leaves the signal ignored in its background jobs.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        assert hub.stalled.wait(120)
+        child.send_signal(signal.SIGINT)
+        assert child.wait(20) == 130
+    finally:
+        child.kill()
 
 
 def test_no_network_and_no_copy(cut_network):

@@ -34,7 +34,7 @@ class GgufStore(FolderStore):
         self.label = names[0]
         if missing := next((name for name in names if not os.path.isfile(self.path(name))), None):
             raise InputError(f"{self.path(missing)} is missing. Download or copy it.")
-        self.sizes = {name: self.path(name).stat().st_size for name in names}
+        self._fix(names)
 
 
 def open_gguf_file(source: str | Path, revision: str | None) -> GgufStore | None:

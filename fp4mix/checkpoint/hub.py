@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import HfApi, RepoFile, constants, hf_hub_download, hf_hub_url
-from huggingface_hub.errors import RevisionResolutionError
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import constants, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
+from huggingface_hub.utils._xet import abort_xet_session
 
-from fp4mix.checkpoint.hub_errors import HubUnreachableError, hub_errors
-from fp4mix.checkpoint.store import FileStore, FolderStore
+from fp4mix.checkpoint.hub_errors import hub_errors
+from fp4mix.checkpoint.hub_listing import TIMEOUT_SECONDS, find_listing, snapshot_folder
+from fp4mix.checkpoint.hub_listing import list_repository as list_repository
+from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import Fp4mixError, InputError
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,9 @@ _SHARD_SUFFIXES = (".safetensors", ".gguf")
 _SHARDS_IN_USE = 4  # Bolt's largest layer spans this many.
 _SHARDS_AHEAD = 2
 _SHARDS_KEPT = 1
-_TIMEOUT_SECONDS = 30
 _RANGE_TRIES = 5
+_STOP_SECONDS = 5
+_COMPARED_BYTES = 1 << 16
 
 
 class HubStore(FileStore):
@@ -44,13 +46,10 @@ class HubStore(FileStore):
 
     def __init__(self, repo_id: str, revision: str | None = None, stream_into: Path | None = None) -> None:
         self.label = self.repo_id = repo_id
-        try:
-            self.revision, files = _list_online(repo_id, revision, remember=stream_into is None)
-        except HubUnreachableError as error:
-            self.revision, files = _list_cached(repo_id, revision, error)
+        self.revision, files = find_listing(repo_id, revision, remember=stream_into is None)
         self.sizes = {name: size for name, (size, _) in sorted(files.items())}
         self._stamps = {name: stamp for name, (_, stamp) in files.items()}
-        self._snapshot = _snapshot_folder(repo_id, self.revision)
+        self._snapshot = snapshot_folder(repo_id, self.revision)
         self._own = stream_into / f"hub-{self.revision}" if stream_into else None
         # The folders around it that go when they are empty, innermost first. Set once it is ready.
         self._made: list[Path] = []
@@ -66,25 +65,32 @@ class HubStore(FileStore):
             return b""
         for folder in filter(None, (self._snapshot, self._own)):
             with contextlib.suppress(FileNotFoundError), (folder / name).open("rb") as file:
-                file.seek(start)
-                return file.read(length)
+                if self._is_whole(folder, name):
+                    file.seek(start)
+                    return file.read(length)
+        return self._download_range(name, start, length)
+
+    def _download_range(self, name: str, start: int, length: int) -> bytes:
         with hub_errors(self.repo_id, f"read {name} of"):
             return download_range(self.repo_id, self.revision, name, start, length)
 
     def path(self, name: str) -> Path:
         if name not in self.sizes:
             raise InputError(f"{self.repo_id} has no file {name} at commit {self.revision}.")
-        path = (self._own or self._snapshot) / name
+        folder = self._own or self._snapshot
         with self._file_locks[name]:
-            if not path.is_file():
-                self._fetch(name, path)
-        return path
+            if not self._is_whole(folder, name):
+                self._fetch(name, folder / name)
+        return folder / name
+
+    def _is_whole(self, folder: Path, name: str) -> bool:
+        return (folder / name).is_file() and (folder / name).stat().st_size == self.sizes[name]
 
     def stamp(self, name: str) -> str:
         return self._stamps[name]
 
     def download_room(self, names: Sequence[str]) -> tuple[Path, int] | None:
-        missing = sorted(self.sizes[name] for name in set(names) if not (self._snapshot / name).is_file())
+        missing = sorted(self.sizes[name] for name in set(names) if not self._is_whole(self._snapshot, name))
         if not missing:
             return None
         if self._own is None:
@@ -107,6 +113,9 @@ class HubStore(FileStore):
                 # A daemon, so that Ctrl-C does not wait for a download.
                 self._worker = threading.Thread(target=self._fetch_queued, daemon=True)
                 self._worker.start()
+        # Only the main thread hears Ctrl-C, so the waiting is not left to the threads that read.
+        for name in now:
+            self.path(name)
 
     def close(self) -> None:
         with self._lock:
@@ -114,7 +123,11 @@ class HubStore(FileStore):
             worker = self._worker
         if worker is not None:
             self._closing.set()
-            worker.join(timeout=5)
+            deadline = time.monotonic() + _STOP_SECONDS
+            while worker.is_alive() and time.monotonic() < deadline:
+                # Xet goes on whatever its progress bar raises.
+                abort_xet_session()
+                worker.join(timeout=0.1)
             self._closing = threading.Event()
         if self._own is not None and self._made:
             shutil.rmtree(self._own, ignore_errors=True)
@@ -139,11 +152,18 @@ class HubStore(FileStore):
     def _fetch(self, name: str, path: Path) -> None:
         if self._own is not None:
             self._prepare_own_folder(self._own)
-            if (self._snapshot / name).is_file():
+            path.unlink(missing_ok=True)
+            if self._is_whole(self._snapshot, name):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.unlink(missing_ok=True)
                 path.symlink_to(self._snapshot / name)
                 return
+        cached = self._snapshot / name
+        is_damaged = cached.is_file() and not self._is_whole(self._snapshot, name)
+        if is_damaged and not self._is_cut_short(name, cached):
+            raise InputError(
+                f"{cached} was edited: it is not the Hub's {name}. To use it, pass its folder as the source. "
+                f"To restore it, run `hf download {self.repo_id} {name} --force-download`."
+            )
         if name.endswith(_SHARD_SUFFIXES):
             log.info("Downloading %s (%.2f GB)", name, self.sizes[name] / 1e9)
         with hub_errors(self.repo_id, f"download {name} from"):
@@ -152,8 +172,18 @@ class HubStore(FileStore):
                 name,
                 revision=self.revision,
                 local_dir=self._own,
+                force_download=is_damaged,
                 tqdm_class=_stoppable_progress(self._closing),
             )
+
+    def _is_cut_short(self, name: str, path: Path) -> bool:
+        """Whether it ends as the Hub's file reads at that place, so that replacing it loses nothing."""
+        size = path.stat().st_size
+        if not 0 < size < self.sizes[name]:
+            return size == 0
+        with path.open("rb") as file:
+            start = file.seek(max(0, size - _COMPARED_BYTES))
+            return file.read() == self._download_range(name, start, size - start)
 
     def _prepare_own_folder(self, own: Path) -> None:
         """Clear what a killed run left: half shards, and shards of another commit. Whole ones are reused."""
@@ -170,7 +200,7 @@ class HubStore(FileStore):
 
 
 def _stoppable_progress(closing: threading.Event) -> type[tqdm]:
-    """A progress bar that draws nothing. Its updates are the client's only hook for stopping a download."""
+    """A progress bar that draws nothing. Its updates are the only hook for stopping a plain download."""
 
     class Progress(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -181,57 +211,6 @@ def _stoppable_progress(closing: threading.Event) -> type[tqdm]:
                 raise Fp4mixError("The download was stopped.")
 
     return Progress
-
-
-def _snapshot_folder(repo_id: str, commit: str) -> Path:
-    cache = Path(constants.HF_HUB_CACHE).expanduser().resolve()
-    return cache / repo_folder_name(repo_id=repo_id, repo_type="model") / "snapshots" / commit
-
-
-# A commit, and each file's size and hash: SHA-256 for a large file, and git's object id for the rest.
-Listing = tuple[str, dict[str, tuple[int, str]]]
-
-
-def list_repository(repo_id: str, revision: str | None = None) -> Listing:
-    api = HfApi()
-    commit = str(api.model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS).sha)
-    return commit, {
-        entry.path: (entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-        for entry in api.list_repo_tree(repo_id, revision=commit, recursive=True)
-        # As in a local folder, hidden folders hold other tools' bookkeeping.
-        if isinstance(entry, RepoFile)
-        and not any(part[:1] in ("", ".") for part in entry.path.split("/")[:-1])
-    }
-
-
-def _list_online(repo_id: str, revision: str | None, *, remember: bool) -> Listing:
-    with hub_errors(repo_id, "find a folder or a Hub model named"):
-        listing = list_repository(repo_id, revision)
-        if remember:
-            # This notes the branch's commit in the cache, where an offline run finds it.
-            HfApi().resolve_revision(repo_id, revision=revision)
-    return listing
-
-
-def _list_cached(repo_id: str, revision: str | None, failure: HubUnreachableError) -> Listing:
-    refusal = InputError(f"{failure} The local cache has no copy of it.")
-    try:
-        commit = HfApi().resolve_revision(repo_id, revision=revision, local_files_only=True).resolved
-    except RevisionResolutionError:
-        raise refusal from failure
-    snapshot = _snapshot_folder(repo_id, commit)
-    sizes = FolderStore(snapshot).sizes
-    if not any(name.endswith(_SHARD_SUFFIXES) for name in sizes):
-        raise refusal from failure
-    log.warning(
-        "The Hub is out of reach, so %s is read from the %d files in the local cache. "
-        "Files that were never downloaded are left out.",
-        repo_id,
-        len(sizes),
-    )
-    # The cache names each blob by the hash that the Hub lists, so stamps stay the same offline.
-    stamps = {name: (snapshot / name).readlink().name for name in sizes if (snapshot / name).is_symlink()}
-    return commit, {name: (size, stamps.get(name, commit)) for name, size in sizes.items()}
 
 
 def download_range(repo_id: str, commit: str, name: str, start: int, length: int) -> bytes:
@@ -251,7 +230,7 @@ def _request_range(url: str, start: int, length: int) -> bytes:
         "Accept-Encoding": "identity",
     }
     with http_stream_backoff(
-        "GET", url, headers=headers, timeout=_TIMEOUT_SECONDS, retry_on_exceptions=()
+        "GET", url, headers=headers, timeout=TIMEOUT_SECONDS, retry_on_exceptions=()
     ) as response:
         hf_raise_for_status(response)
         # Some mirrors ignore the range and send the file from its start.

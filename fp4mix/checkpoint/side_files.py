@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fp4mix.checkpoint.fp8_source import Fp8Checkpoint
 from fp4mix.checkpoint.header import LFS_POINTER, read_header
+from fp4mix.checkpoint.loaded_files import LOADED_FILE
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, PICKLE_SUFFIXES, Checkpoint
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError
@@ -24,9 +26,16 @@ _WEIGHT_SUFFIXES = (
 )
 # They describe the source's weights, not ours.
 _DESCRIPTIONS = (CONFIG_NAME, INDEX_NAME, "hf_quant_config.json")
-# What a training run leaves in its folder. It names local paths, and an export gets published.
+# What a training run leaves behind. It holds local paths or private data, and an export gets published.
 _TRAINING = re.compile(
-    r"^(checkpoint-\d+|global_step\d+|wandb|runs)/|\.tfevents\.|\.log$|^(nohup\.out|trainer_state\.json)$"
+    r"^(checkpoint-\d+|global_step\d+|wandb|runs)/|\.tfevents\.|\.(log|out|err)$|^trainer_state\.json$"
+    r"|\.(jsonl|ndjson|csv|tsv|parquet|arrow)(\.(gz|bz2|xz|zst))?$|(^|/)adapter_(config|model)\."
+)
+# Code, documents and their pictures, licences, and other programs' configs.
+_USUAL = re.compile(
+    r"\.(py|jinja|md|pdf|png|jpe?g|gif|svg|webp)$|^(licen[sc]e|notice|copying|use_policy)"
+    r"|(config|^params|^modules)\.json$|(^|/)tokenizer\.",
+    re.IGNORECASE,
 )
 _TOKENIZER = re.compile(r"tokenizer\.(json|model.*)|vocab\.(json|txt)|tekken\.json|.*\.(model|tiktoken)")
 _LOADED_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
@@ -36,8 +45,13 @@ _LARGEST_POINTER = 1024
 @dataclass(frozen=True)
 class SideFiles:
     kept: tuple[str, ...]
-    # Other copies of the weights, their indexes, training logs, and Git LFS pointers.
+    # Other copies of the weights, their indexes, training logs and data, and Git LFS pointers.
     left_behind: tuple[str, ...]
+
+    @property
+    def unusual(self) -> list[str]:
+        """Those that are kept only because the model's code might open them."""
+        return [name for name in self.kept if not (LOADED_FILE.fullmatch(name) or _USUAL.search(name))]
 
 
 def find_side_files(checkpoint: Checkpoint) -> SideFiles:
@@ -65,7 +79,7 @@ def _is_stale(checkpoint: Checkpoint, name: str) -> bool:
         # llm-compressor's record of the quantization that is being replaced.
         return True
     if name.endswith(".safetensors") and "/" not in name:
-        if name.startswith("consolidated") or NUMBERED_SHARD.search(name):
+        if name.startswith(("consolidated", "adapter_model")) or NUMBERED_SHARD.search(name):
             return True
         # With names of its own it is an extra that the model's code may open.
         return not checkpoint.tensors.keys().isdisjoint(read_header(checkpoint.store, name))
@@ -77,11 +91,15 @@ def _is_pointer(store: FileStore, name: str) -> bool:
     return small and store.read_range(name, 0, len(LFS_POINTER)) == LFS_POINTER
 
 
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(map(_TOKENIZER.fullmatch, names))
+
+
 def describe_gaps(checkpoint: Checkpoint) -> list[str]:
     """What the source lacks that a server will ask for."""
     names, label = checkpoint.store.sizes, checkpoint.store.label
     gaps = []
-    if not any(_TOKENIZER.fullmatch(name) for name in names):
+    if not has_tokenizer(names):
         gaps.append(f"{label} has no tokenizer. Add its files, or serve the export with --tokenizer.")
     configs = [checkpoint.config, *(inner for inner in checkpoint.config.values() if isinstance(inner, dict))]
     maps = [config["auto_map"] for config in configs if isinstance(config.get("auto_map"), dict)]

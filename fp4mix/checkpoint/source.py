@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ SINGLE_SHARD_NAME = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NUMBERED_SHARD = re.compile(r"-(\d+)-of-(\d+)\.safetensors$")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_ENTRY_KEY = "transformers_weights"
 _HEADER_READERS = 8
 _SAMPLED_TENSORS, _SAMPLE_BYTES = 32, 256
 
@@ -74,14 +75,29 @@ class Checkpoint:
         tensor = self.tensors[name]
         rows = np.empty((stop - start, as_matrix(tensor.shape)[1]), DTYPES[tensor.dtype])
         unfilled = rows.reshape(-1).view(np.uint8).data
-        with self.store.path(tensor.file).open("rb", buffering=0) as file:
-            file.seek(tensor.offset + start * rows.shape[1] * rows.itemsize)
-            while unfilled:
-                count = file.readinto(unfilled)
-                if not count:
-                    raise Fp4mixError(f"{tensor.file} was cut short while {name} was read. Restore the file.")
-                unfilled = unfilled[count:]
+        try:
+            with self.store.path(tensor.file).open("rb", buffering=0) as file:
+                file.seek(tensor.offset + start * rows.shape[1] * rows.itemsize)
+                while unfilled and (count := file.readinto(unfilled)):
+                    unfilled = unfilled[count:]
+        finally:
+            # After every read, so that no byte of another state of the file is ever used.
+            self.store.require_unchanged([tensor.file])
+        if unfilled:
+            raise Fp4mixError(f"{tensor.file} was cut short while {name} was read. Run the command again.")
         return rows
+
+    def renamed(self, names: Mapping[str, str]) -> Checkpoint:
+        tensors = self.tensors
+        if len({names.get(name, name) for name in tensors}) < len(tensors):
+            raise InputError(
+                f"{self.store.label} holds tensors both with and without a wrapper's name, such as that in "
+                f"{next(iter(names))}. Take all the shards from one version."
+            )
+        renamed = (
+            replace(each, name=names[name]) if name in names else each for name, each in tensors.items()
+        )
+        return replace(self, tensors={each.name: each for each in renamed})
 
 
 def open_store(source: str | Path, revision: str | None = None, stream_into: Path | None = None) -> FileStore:
@@ -116,8 +132,9 @@ def open_checkpoint(store: FileStore) -> Checkpoint:
     if CONFIG_NAME not in store.sizes:
         raise InputError(f"{store.label} has no {CONFIG_NAME}. Pass a model in the Hugging Face layout.")
     config = read_json(store, CONFIG_NAME)
-    index = _read_index(store) if INDEX_NAME in store.sizes else None
-    shards = sorted(set(index.values())) if index else _find_shards(store)
+    entry = _entry_file(store, config)
+    index = _read_index(store, entry) if entry and entry.endswith(".json") else None
+    shards = sorted(set(index.values())) if index else [entry] if entry else _find_shards(store)
     with ThreadPoolExecutor(_HEADER_READERS) as pool:
         headers = list(pool.map(lambda shard: read_header(store, shard), shards))
     tensors: dict[str, StoredTensor] = {}
@@ -135,11 +152,35 @@ def open_checkpoint(store: FileStore) -> Checkpoint:
     return Checkpoint(store, config, tensors)
 
 
-def _read_index(store: FileStore) -> dict[str, str]:
-    where = f"{INDEX_NAME} in {store.label}"
-    index = read_json(store, INDEX_NAME).get("weight_map")
+def _entry_file(store: FileStore, config: dict[str, Any]) -> str | None:
+    """The shard or the index that transformers starts from. An export's config must not name the source's."""
+    if named := config.get(_ENTRY_KEY):
+        if not (isinstance(named, str) and named in store.sizes):
+            raise InputError(f"{store.label} lacks {named}, which its config names as {_ENTRY_KEY}. Copy it.")
+        return named if named == INDEX_NAME else str(config.pop(_ENTRY_KEY))
+    if INDEX_NAME not in store.sizes:
+        return SINGLE_SHARD_NAME if SINGLE_SHARD_NAME in store.sizes else None
+    if SINGLE_SHARD_NAME not in store.sizes:
+        return INDEX_NAME
+    # The index is left from an earlier save, unless it makes this file one shard of several.
+    try:
+        shards = _read_weight_map(store, INDEX_NAME).values()
+    except InputError:
+        return SINGLE_SHARD_NAME
+    return INDEX_NAME if {SINGLE_SHARD_NAME} < set(shards) else SINGLE_SHARD_NAME
+
+
+def _read_weight_map(store: FileStore, name: str) -> dict[str, str]:
+    index = read_json(store, name).get("weight_map")
     if not (isinstance(index, dict) and index and all(isinstance(shard, str) for shard in index.values())):
-        raise InputError(f"{where} has no weight_map from tensor names to shards. Restore the file.")
+        raise InputError(
+            f"{name} in {store.label} has no weight_map from tensor names to shards. Restore the file."
+        )
+    return index
+
+
+def _read_index(store: FileStore, name: str) -> dict[str, str]:
+    where, index = f"{name} in {store.label}", _read_weight_map(store, name)
     for shard in sorted(set(index.values())):
         if shard.startswith("/") or ".." in shard.split("/") or "\\" in shard:
             raise InputError(f"{where} points outside the folder, to {shard}. Restore the file.")
@@ -161,8 +202,6 @@ def _check_index(index: Mapping[str, str], tensors: Mapping[str, StoredTensor], 
 
 
 def _find_shards(store: FileStore) -> list[str]:
-    if SINGLE_SHARD_NAME in store.sizes:
-        return [SINGLE_SHARD_NAME]
     shards = [name for name in store.sizes if name.endswith(".safetensors") and "/" not in name]
     numbered = [match for match in map(NUMBERED_SHARD.search, shards) if match]
     if any(int(match[2]) != len(numbered) for match in numbered):

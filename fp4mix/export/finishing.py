@@ -20,6 +20,7 @@ from fp4mix.export.manifest import (
     tool_versions,
     write_manifest,
 )
+from fp4mix.export.source_state import check_source_unchanged
 from fp4mix.export.workspace import StageRecord, Workspace
 
 # Below this an expert is rounded mostly on its layer's statistics.
@@ -31,7 +32,11 @@ def complete_folder(
 ) -> list[str]:
     """Returns the export's warnings."""
     folder, plan = workspace.files, job.plan
-    side_files = _copy_side_files(job, folder)
+    try:
+        side_files = _copy_side_files(job, folder)
+    finally:
+        # That was the last read of the source.
+        check_source_unchanged(job)
     files = {
         layout.name: FileRecord(size=layout.size, sha256=hashes[layout.name])
         for layout in job.target.layouts()

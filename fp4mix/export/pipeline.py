@@ -15,6 +15,7 @@ from fp4mix.export.fitting import Fitter
 from fp4mix.export.job import Job
 from fp4mix.export.result import ExportResult
 from fp4mix.export.running import RunningJob
+from fp4mix.export.source_state import fetch_source
 from fp4mix.export.workspace import locked
 from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import Ranks
@@ -83,6 +84,7 @@ def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress
         with run.guard():
             ranks.from_leader(partial(lock, run.job.output))
             cleanup.callback(run.close)
+            ranks.from_leader(partial(fetch_source, run.job))
             run.job = fitter.fit(run.job, run.workspace.measurements)
             run.open([earlier.job for earlier in _alive(runs[:place])])
     cleanup.callback(runs[0].job.plan.model.checkpoint.store.close)

@@ -36,7 +36,7 @@ class Target(ABC):
     @property
     def notes(self) -> list[str]:
         """What the user should know before it starts."""
-        notes, checkpoint = list(self.plan.notes), self.plan.model.checkpoint
+        notes, checkpoint = [*self.plan.model.notes, *self.plan.notes], self.plan.model.checkpoint
         if isinstance(checkpoint, Fp8Checkpoint):
             notes.append(
                 f"{checkpoint.store.label} is FP8, so what stays unquantized is written in 16 bits or more. "

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from fp4mix.checkpoint.header import lay_out
+from fp4mix.checkpoint.loaded_files import require_whole
 from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME
 from fp4mix.checkpoint.side_files import SideFiles, describe_gaps, find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME
@@ -27,6 +28,11 @@ _PARSER_SOURCE = Path(__file__).parent.parent / "parsers" / PARSER_FILE
 _EXAMPLES = 4
 
 
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+    return ", ".join(names[:_EXAMPLES]) + more
+
+
 class VllmTarget(Target):
     variant = "vllm"
 
@@ -39,7 +45,13 @@ class VllmTarget(Target):
 
     @cached_property
     def _found(self) -> SideFiles:
-        return find_side_files(self.plan.model.checkpoint)
+        checkpoint = self.plan.model.checkpoint
+        found = find_side_files(checkpoint)
+        # Planning downloads no more than it must. The run fetches and checks the rest at its start.
+        require_whole(
+            checkpoint.store, [name for name in found.kept if not checkpoint.store.download_room([name])]
+        )
+        return found
 
     @property
     def notes(self) -> list[str]:
@@ -50,10 +62,11 @@ class VllmTarget(Target):
                 "To keep that one, set `reasoning_parser: none` in the recipe."
             )
         if stale := self._found.left_behind:
-            more = f" and {len(stale) - _EXAMPLES} more" if len(stale) > _EXAMPLES else ""
+            notes.append(f"Other weights, training files and unfetched files stay behind: {_some(stale)}.")
+        if unusual := [name for name in self._found.unusual if name in self.side_files()]:
             notes.append(
-                "Other weights, training files and unfetched files stay behind: "
-                f"{', '.join(stale[:_EXAMPLES])}{more}."
+                f"Files of unknown use are copied, and `upload` would publish them: {_some(unusual)}. "
+                "Move any that are private out of the source."
             )
         return notes
 

@@ -18,6 +18,8 @@ from fp4mix.models.weights import Weight
 
 FAMILIES: tuple[Family, ...] = (nemotron_h.FAMILY, llama.FAMILY, gemma4.FAMILY, moe.FAMILY)
 
+MERGE_ADAPTER = "Merge it with PEFT's merge_and_unload, and save the result to a new folder"
+
 _IN_LAYER = re.compile(r"((?:[^.]+\.)*?)layers\.(\d{1,6})\.(.+)")
 _VISION = re.compile(r"(^|\.)(\w*vision\w*|visual|mlp1|multi_modal_projector)\.")
 _SOUND = re.compile(r"(^|\.)\w*(audio|sound)\w*\.")
@@ -31,6 +33,10 @@ def describe_model(checkpoint: Checkpoint) -> Model:
     model = assign_roles(checkpoint)
     # vLLM loads a quantized checkpoint with holes in it, so a source with holes must stop here.
     if missing := missing_tensors(model):
+        if adapted := next((name for name in checkpoint.tensors if ".base_layer." in name), None):
+            raise InputError(
+                f"{checkpoint.store.label} has {adapted}, of an adapter in place. {MERGE_ADAPTER}."
+            )
         more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
         raise InputError(
             f"{checkpoint.store.label} lacks {missing[0]}{more}. "

@@ -30,6 +30,8 @@ class Model:
     head: str | None
     # What calibration and eval lack to run this model. None: nothing.
     cannot_run: str | None = None
+    # Where the source is odd, how it is read.
+    notes: tuple[str, ...] = ()
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.prefix}layers.{layer}."

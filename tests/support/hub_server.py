@@ -68,7 +68,7 @@ class Repository:
 class Fault:
     method: str
     pattern: str
-    # An HTTP status, or "drop" to close the connection half-way through the reply.
+    # An HTTP status, "drop" to close the connection half-way through the reply, or "stall" to send none.
     outcome: int | str
     times: float
 
@@ -83,6 +83,9 @@ class Hub:
         self.requests = []
         self.received = []
         self.honours_ranges = True
+        # Whether large files are offered through Xet, whose storage then never answers.
+        self.offers_xet = False
+        self.stalled, self.stopped = threading.Event(), threading.Event()
         # Called with a commit's files before they are stored.
         self.on_commit = lambda files: None
         self.lock = threading.RLock()
@@ -138,6 +141,7 @@ class Handler(BaseHTTPRequestHandler):
         ("POST", "/verify", "verify"),
         ("GET", f"/{REPO}/resolve/([^/]+)/(.+)", "resolve"),
         ("GET", r"/cdn/(\w+)", "cdn"),
+        ("GET", "/xet-token", "xet_token"),
     )
 
     def handle(self):
@@ -155,6 +159,11 @@ class Handler(BaseHTTPRequestHandler):
         self.token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         with self.hub.lock:
             fault = self.hub.fault_for(self.command, path)
+        if fault == "stall" or (self.hub.offers_xet and "/reconstructions/" in path):
+            self.hub.stalled.set()
+            self.close_connection = self.hub.stopped.wait()
+            return
+        with self.hub.lock:
             try:
                 if isinstance(fault, int):
                     raise Refusal(
@@ -259,8 +268,15 @@ class Handler(BaseHTTPRequestHandler):
         data, headers = repo.commits[commit][name], {"X-Repo-Commit": commit}
         if is_large(name):
             linked = {"X-Linked-Etag": f'"{sha256(data)}"', "X-Linked-Size": len(data)}
+            if self.hub.offers_xet:
+                linked |= {"X-Xet-Hash": sha256(data), "X-Xet-Refresh-Route": f"{self.hub.url}/xet-token"}
             return 302, b"", headers | linked | {"Location": f"{self.hub.storage_url}/cdn/{sha256(data)}"}
         return self.ranged(data, headers | {"ETag": f'"{git_id(data)}"'})
+
+    def xet_token(self):
+        access = {"casUrl": self.hub.storage_url, "accessToken": TOKEN, "exp": 1 << 32}
+        names = ("X-Xet-Cas-Url", "X-Xet-Access-Token", "X-Xet-Token-Expiration")
+        return 200, access, dict(zip(names, access.values(), strict=True))
 
     def cdn(self, oid):
         if self.token:
@@ -383,6 +399,7 @@ def running_hub(home, monkeypatch):
     try:
         yield hub
     finally:
+        hub.stopped.set()
         for server in hub.servers:
             server.shutdown()
             server.server_close()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from fp4mix.checkpoint.header import read_header
+from fp4mix.checkpoint.loaded_files import damaged_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, Checkpoint, read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import StoredTensor
@@ -13,6 +14,7 @@ from fp4mix.errors import InputError
 from fp4mix.export.checks.findings import Findings
 from fp4mix.export.encoding import run_in_threads
 from fp4mix.export.manifest import FileRecord, record_file
+from fp4mix.models.true_names import true_names
 
 
 def check_hashes(store: FileStore, records: Mapping[str, FileRecord]) -> list[str]:
@@ -47,6 +49,11 @@ def open_despite_faults(store: FileStore, findings: Findings) -> Checkpoint | No
     if config is None or len(findings.problems) > before:
         return None
     findings.problems += doubles
+    findings.problems += damaged_files(store, store.sizes)
+    findings.problems += [
+        f"{old} is not loaded under that name: vLLM looks for {new}."
+        for old, new in true_names(config, tensors).items()
+    ]
     numbered = [name for name in present if NUMBERED_SHARD.search(name)]
     if index:
         findings.problems += _disagreements(index, tensors)

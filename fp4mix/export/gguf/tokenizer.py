@@ -6,6 +6,7 @@ splits text wrongly, so anything not recognised here is refused.
 
 from __future__ import annotations
 
+import json
 import re
 import tempfile
 from collections.abc import Mapping
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from fp4mix.checkpoint.gguf_writer import gguf_package
+from fp4mix.checkpoint.loaded_files import require_whole
 from fp4mix.checkpoint.source import CONFIG_NAME, read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
+from fp4mix.export.gguf.added_tokens import SETTINGS_NAME, added_tokens, read_settings
 from fp4mix.models.gguf_names import USE_CONVERTER
 
 _TOKENIZER = "tokenizer.json"
@@ -48,7 +51,7 @@ _SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 
 
 def tokenizer_files(store: FileStore) -> list[str]:
-    return list(filter(_SETTINGS.fullmatch, store.sizes))
+    return [*filter(_SETTINGS.fullmatch, store.sizes), *read_settings(store)[1]]
 
 
 def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
@@ -58,8 +61,11 @@ def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
             f"{store.label} has no {_TOKENIZER}, and a GGUF file holds its tokenizer. Add the model's own."
         )
     tokenizer = read_json(store, _TOKENIZER)
+    require_whole(store, [name for name in store.sizes if name.endswith(".jinja")])
     try:
-        _add_vocabulary(writer, store, tokenizer, vocabulary_size)
+        settings, _ = read_settings(store)
+        tokenizer["added_tokens"] = added_tokens(tokenizer, settings, vocabulary_size)
+        _add_vocabulary(writer, store, tokenizer, settings, vocabulary_size)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"The tokenizer files of {store.label} are damaged ({type(error).__name__}: {error}). "
@@ -67,7 +73,9 @@ def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
         ) from None
 
 
-def _add_vocabulary(writer: Any, store: FileStore, tokenizer: Mapping[str, Any], size: int) -> None:
+def _add_vocabulary(
+    writer: Any, store: FileStore, tokenizer: Mapping[str, Any], settings: dict[str, Any], size: int
+) -> None:
     model, is_gemma4 = tokenizer["model"], writer.arch == "gemma4"
     if model.get("type", "BPE") != "BPE":
         raise InputError(
@@ -89,11 +97,19 @@ def _add_vocabulary(writer: Any, store: FileStore, tokenizer: Mapping[str, Any],
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
 
+    # In transformers the file wins over the settings' template, and in the gguf package it loses.
+    if "chat_template.jinja" in store.sizes:
+        # The package reads no template at all beside empty settings.
+        settings = {key: settings[key] for key in settings.keys() - {"chat_template"}} | {
+            "backend": "tokenizers"
+        }
     with tempfile.TemporaryDirectory() as folder:
-        for name in tokenizer_files(store):
+        documents = {_TOKENIZER: tokenizer, SETTINGS_NAME: settings}
+        for name in {CONFIG_NAME, *filter(_SETTINGS.fullmatch, store.sizes)} - documents.keys():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).symlink_to(store.path(name).absolute())
-        Path(folder, CONFIG_NAME).symlink_to(store.path(CONFIG_NAME).absolute())
+        for name, document in documents.items():
+            Path(folder, name).write_text(json.dumps(document))
         special = gguf_package().SpecialVocab(folder, load_merges=not merges_by_score, n_vocab=size)
     # Unless told, llama.cpp guesses from the tokenizer's name. Gemma does not work without the token.
     special.add_special_token["bos"] = is_gemma4 or special.add_special_token.get("bos", False)
