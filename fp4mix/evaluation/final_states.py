@@ -99,7 +99,7 @@ def _run(
         return _round(candidate.round_inputs, weight.name, inputs)
 
     scored = scored_positions(chunks.shape[1])
-    stream = embed(runner, loader, list(chunks[:, : scored.stop]), room)
+    stream = embed(runner, loader, list(chunks), room)
     for index in range(loader.model.layer_count):
         on_layer(index)
         block = runner.layer(loader, index)
@@ -112,7 +112,8 @@ def _run(
     states = _empty_states(loader.model, chunks, room)
     final = states.arrays[FINAL] = room.allocate(states.tokens, hidden.row_shape, hidden.dtype)
     for number in range(len(chunks)):
-        rows = norm(hidden.read(number * scored.stop + scored.start, (number + 1) * scored.stop))
+        first = number * chunks.shape[1]
+        rows = norm(hidden.read(first + scored.start, first + scored.stop))
         final.write(number * len(rows), _round(candidate.round_inputs, str(loader.model.head), rows))
     stream.close()
     return states

@@ -84,6 +84,8 @@ class Loader:
 
     def look_up(self, weight: Weight, ids: Tensor, columns: slice = slice(None)) -> Tensor:
         """The rows of a table for these ids, without reading the whole table."""
+        if ids.is_meta:
+            return self.rows(weight)[ids, columns]
         wanted, places = np.unique(ids.cpu().numpy(), return_inverse=True)
         if wanted[0] < 0 or wanted[-1] >= weight.rows:
             raise InputError(

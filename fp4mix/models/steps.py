@@ -34,20 +34,26 @@ def residual_branch(
     gain: float = 1.0,
     post_norm: Norm | None = None,
     attends: bool = False,
+    gate: Norm | None = None,
 ) -> list[Step]:
     """Add `module(state["input"])` to "hidden", in two steps that meet at the input of its linear `last`.
 
     `firsts` are the linears that take the module's input. `call` runs a module that needs more than that.
+    `gate` takes that input too, and gives each token's factor for the module's output.
     """
     output = getattr(module, last)
     setattr(module, last, nn.Identity())
 
     def enter(state: State) -> None:
         state["inner"] = call(state) if call else module(state["input"])
+        if gate:
+            state["gate"] = gate(state["input"])
         del state["input"]
 
     def leave(state: State) -> None:
         change = output(state.pop("inner"))
+        if gate:
+            change = change * state.pop("gate")
         state["hidden"] = torch.add(state["hidden"], post_norm(change) if post_norm else change, alpha=gain)
 
     names = {f"{prefix}.{name}.weight": name for name in firsts}
@@ -56,7 +62,7 @@ def residual_branch(
     }
     return [
         Step(enter, entering, attention=module if attends else None),
-        Step(leave, {f"{prefix}.{last}.weight": output}, "inner", None if post_norm else gain),
+        Step(leave, {f"{prefix}.{last}.weight": output}, "inner", None if post_norm or gate else gain),
     ]
 
 
@@ -76,8 +82,12 @@ def mlp(model: Model, prefix: str, module: Any, **options: Any) -> list[Step]:
     return residual_branch(model, prefix, module, ("gate_proj", "up_proj"), "down_proj", **options)
 
 
-def positions(hidden: Tensor) -> Tensor:
-    return torch.arange(hidden.shape[1], device=hidden.device)[None]
+def rotary_angles(rotary: nn.Module, hidden: Tensor, *arguments: Any) -> list[Tensor]:
+    """Pass a new module each time, because dynamic rotary embeddings remember the longest sample."""
+    # Some look at the positions' values, which the meta device lacks.
+    like = hidden.new_empty(0, device="cpu" if hidden.is_meta else hidden.device)
+    positions = torch.arange(hidden.shape[1], device=like.device)[None]
+    return [part.to(hidden.device) for part in rotary.to(like.device)(like, positions, *arguments)]
 
 
 def route(router: nn.Module) -> Step:

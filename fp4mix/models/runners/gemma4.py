@@ -35,6 +35,7 @@ class Gemma4Runner(TransformersRunner):
         super().__init__(model, "gemma4", "Gemma4")
         self.config = build_config(model, self.kind("TextConfig"), model.text_config)
         self._extra_width = self.config.hidden_size_per_layer_input
+        self.rehearse()
 
     def embed(self, loader: Loader, ids: Tensor) -> Tensor:
         return super().embed(loader, ids) * self.config.hidden_size**0.5
@@ -47,8 +48,8 @@ class Gemma4Runner(TransformersRunner):
         layer = loader.build(lambda: self.kind("TextDecoderLayer")(self.config, index), prefix)
 
         def extras(state: State) -> dict[str, Any]:
-            rotary = self.kind("TextRotaryEmbedding")(self.config).to(loader.device)
-            angles = rotary(state["input"], steps.positions(state["input"]), self.config.layer_types[index])
+            rotary = self.kind("TextRotaryEmbedding")(self.config)
+            angles = steps.rotary_angles(rotary, state["input"], self.config.layer_types[index])
             return {"position_embeddings": angles, "shared_kv_states": _SharedKv(state)}
 
         def scale(state: State) -> None:

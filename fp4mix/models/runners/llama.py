@@ -18,14 +18,20 @@ from fp4mix.models.runners.base import TransformersRunner
 class LlamaRunner(TransformersRunner):
     def __init__(self, model: Model) -> None:
         self.model_type = model.text_config["model_type"]
+        # As AutoConfig does, since Mistral's own classes would slide the window in every layer.
+        if self.model_type == "mistral" and "layer_types" in model.text_config:
+            self.model_type = "ministral"
         config_class = CONFIG_MAPPING[self.model_type]
         super().__init__(model, self.model_type, config_class.__name__.removesuffix("Config"))
         self.config = build_config(model, config_class, model.text_config)
+        if self.model_type == "ministral" and not self.config.head_dim:
+            self.config.head_dim = self.config.hidden_size // self.config.num_attention_heads
         # Only Granite has these multipliers.
         granite = self.model_type.startswith("granite")
         self.gain = self.config.residual_multiplier if granite else 1.0
         self._embedding_gain = self.config.embedding_multiplier if granite else 1.0
         self._logit_divisor = self.config.logits_scaling if granite else 1.0
+        self.rehearse()
 
     def start(self, ids: Tensor, embeddings: Tensor) -> dict[str, Tensor]:
         return {"hidden": embeddings * self._embedding_gain}
@@ -42,9 +48,8 @@ class LlamaRunner(TransformersRunner):
         """The first half of a layer, up to the input of the second."""
 
         def extras(state: State) -> dict[str, Any]:
-            # Made afresh, because dynamic rotary embeddings remember the longest sample.
-            rotary = self.kind("RotaryEmbedding")(self.config).to(loader.device)
-            return {"position_embeddings": rotary(state["input"], steps.positions(state["input"]))}
+            rotary = self.kind("RotaryEmbedding")(self.config)
+            return {"position_embeddings": steps.rotary_angles(rotary, state["input"])}
 
         return [
             steps.normalize(layer.input_layernorm),

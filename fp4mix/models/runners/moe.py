@@ -43,12 +43,10 @@ class MoeRunner(LlamaRunner):
         ]
 
     def _shared_expert(self, block: Any, prefix: str) -> list[Step]:
-        def call(state: State) -> Tensor:
-            # One number a token, so it may come before down_proj, which has no bias.
-            share = torch.sigmoid(block.shared_expert_gate(state["input"]))
-            return share * block.shared_expert(state["input"])
+        def gate(inputs: Tensor) -> Tensor:
+            return torch.sigmoid(block.shared_expert_gate(inputs))
 
-        return steps.mlp(self.model, prefix + "mlp.shared_expert", block.shared_expert, call=call)
+        return steps.mlp(self.model, prefix + "mlp.shared_expert", block.shared_expert, gate=gate)
 
 
 def _drop_input(state: State) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 from transformers.activations import ACT2FN
 
 from fp4mix.models import steps
@@ -18,12 +21,27 @@ from fp4mix.models.runners.base import TransformersRunner
 
 # transformers takes these for n_routed_experts, and in Bolt's config they match no tensor.
 _MISLEADING = ("num_local_experts", "num_experts")
+# At Bolt's width the scan takes half a GiB for this many tokens.
+_SEGMENT_TOKENS = 512
+
+
+def _scan(mixer: Any, state: State) -> Tensor:
+    """Run a Mamba mixer over each sample in segments. The cache carries its state, and the gradient's."""
+    inputs = state["input"]
+    outputs = []
+    for sample in inputs.split(1):
+        cache = DynamicCache(config=mixer.config)
+        # Even segments, because a last one of a single token would take a path that has no gradient.
+        segments = sample.tensor_split(math.ceil(sample.shape[1] / _SEGMENT_TOKENS), dim=1)
+        outputs += [mixer(segment, cache)[0] for segment in segments]
+    return torch.cat(outputs).unflatten(0, inputs.shape[:2])
 
 
 class NemotronRunner(TransformersRunner):
     def __init__(self, model: Model) -> None:
         super().__init__(model, "nemotron_h", "NemotronH")
         self._layers = describe_layers(model.text_config)
+        self.rehearse()
 
     def _config(self, index: int) -> Any:
         dropped = (*LAYER_LISTS, *_MISLEADING, "num_hidden_layers", "num_nextn_predict_layers")
@@ -48,12 +66,7 @@ class NemotronRunner(TransformersRunner):
         elif kind == "full_attention":
             body = steps.attention(model, prefix, mixer, lambda state: {})
         else:
-
-            def scan(state: State) -> Tensor:
-                # At Bolt's width the scan takes half a GiB a sample.
-                return torch.cat([mixer(sample) for sample in state["input"].split(1)])
-
-            body = steps.residual_branch(model, prefix, mixer, ["in_proj"], "out_proj", scan)
+            body = steps.residual_branch(model, prefix, mixer, ["in_proj"], "out_proj", partial(_scan, mixer))
         return [steps.normalize(block.norm), *body]
 
     def _moe(self, index: int, config: Any, prefix: str, mixer: Any) -> Block:
