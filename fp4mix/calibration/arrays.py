@@ -7,15 +7,28 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fp4mix.checkpoint.tensors import row_runs
+from fp4mix.errors import Fp4mixError
 
 # The most of a file that is mapped or copied at once.
 _WINDOW_ELEMENTS = 1 << 23
+
+
+def read_whole(file: IO[bytes], offset: int, rows: np.ndarray) -> Tensor:
+    """Fill `rows`. One call of the system may read less than it is asked for, and never more than 2 GiB."""
+    unfilled = rows.reshape(-1).view(np.uint8).data
+    while unfilled:
+        count = os.preadv(file.fileno(), [unfilled], offset)
+        if not count:
+            raise Fp4mixError("A file of activations was cut short while in use. Run the command again.")
+        unfilled, offset = unfilled[count:], offset + count
+    return torch.from_numpy(rows)
 
 
 class TokenArray:
@@ -94,8 +107,7 @@ class _OnDisk(TokenArray):
 
     def read(self, start: int, stop: int) -> Tensor:
         rows = np.empty((stop - start, *self.row_shape), self._numpy_dtype)
-        os.preadv(self._file.fileno(), [rows.data.cast("B")], start * self._row_bytes)
-        return torch.from_numpy(rows).to(self.device)
+        return read_whole(self._file, start * self._row_bytes, rows).to(self.device)
 
     def write(self, start: int, rows: Tensor) -> None:
         self._file.seek(start * self._row_bytes)

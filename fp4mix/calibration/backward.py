@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fp4mix.calibration.forward import EXPERT_TOKENS, read_routing, run_block
+from fp4mix.calibration.forward import read_routing, run_block
+from fp4mix.calibration.limits import EXPERT_TOKENS
 from fp4mix.calibration.meters import Meter, input_losses
 from fp4mix.calibration.stream import Batch, Stream
 from fp4mix.checkpoint.tensors import row_runs

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fp4mix.calibration.arrays import Room
 from fp4mix.calibration.devices import tokens_per_batch
+from fp4mix.calibration.limits import EXPERT_TOKENS
 from fp4mix.calibration.stream import Batch, Stream, make_batches
 from fp4mix.models.blocks import Block, RoutedStep, Runner, State, Step
 from fp4mix.models.loader import Loader
@@ -20,9 +21,6 @@ from fp4mix.models.weights import Weight
 InputTap = Callable[[Weight, Tensor], Tensor]
 # Takes a sample's number and its text embeddings [positions, width], and returns those to use.
 Merge = Callable[[int, Tensor], Tensor]
-
-# An expert takes its tokens this many at a time.
-EXPERT_TOKENS = 4096
 
 
 def empty_stream(samples: Sequence[np.ndarray], room: Room, width: int) -> Stream:

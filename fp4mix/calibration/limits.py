@@ -4,6 +4,8 @@
 CPU_ACTIVATION_BYTES = 3 << 29
 # Sensitivities come from the first samples, up to this many tokens: each layer's input is kept for them.
 MEASURED_TOKENS = 8192
+# An expert takes its tokens this many at a time.
+EXPERT_TOKENS = 4096
 
 
 def cpu_batch_tokens(width: int) -> int:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.arrays import Room, TokenArray
+from fp4mix.calibration.arrays import Room, TokenArray, read_whole
 from fp4mix.models.blocks import State
 
 _INDEX_NAME = "index.json"
@@ -152,9 +153,8 @@ class Stream:
             )
             with (folder / key).open("rb") as file:
                 for start, stop in array.windows:
-                    rows = torch.empty(stop - start, *row_shape, dtype=array.dtype)
-                    file.readinto(rows.numpy().data)
-                    array.write(start, rows.to(array.device))
+                    rows = np.empty((stop - start, *row_shape), dtype)
+                    array.write(start, read_whole(file, start * rows[:1].nbytes, rows).to(array.device))
 
 
 def is_intact(folder: Path) -> bool:

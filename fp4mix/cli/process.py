@@ -8,6 +8,8 @@ import os
 import platform
 from pathlib import Path
 
+from fp4mix.machine import core_count, cpu_quota
+
 # Options of glibc's mallopt.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
@@ -16,6 +18,9 @@ def tune_process() -> None:
     """Call it before numpy or torch is imported."""
     # Nothing here multiplies with numpy's BLAS, whose idle threads would spin against ours.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "1")
+    # torch counts the machine's cores. Threads beyond a container's quota only get it throttled.
+    if cpu_quota() == (cores := core_count()):
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     # Imports and plans make many lasting objects, which the default setting scans over and over.
     gc.set_threshold(200_000)
     _avoid_page_faults()

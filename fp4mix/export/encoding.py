@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ import numpy as np
 from fp4mix.calibration.results import Piece
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
 from fp4mix.export.target import Target
+from fp4mix.machine import core_count
 from fp4mix.models.weights import Weight, finite_magnitude
 from fp4mix.quantize.formats import VllmFormat
 from fp4mix.ranks import Ranks
@@ -33,8 +33,7 @@ _TASKS_A_MESSAGE = 32
 
 
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_THREADS)
+    return min(core_count(), _MOST_THREADS)
 
 
 def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
@@ -52,9 +51,10 @@ def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
         finally:
             waiting.clear()
 
-    with ThreadPoolExecutor(thread_count()) as pool:
+    threads = thread_count()
+    with ThreadPoolExecutor(threads) as pool:
         try:
-            for worker in [pool.submit(work) for _ in range(min(thread_count(), len(waiting)))]:
+            for worker in [pool.submit(work) for _ in range(min(threads, len(waiting)))]:
                 worker.result()
         finally:
             # After a failure or Ctrl-C, only the running tasks are waited for.

@@ -6,11 +6,9 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
+from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, EXPERT_TOKENS, cpu_batch_tokens
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
 from fp4mix.export.encoding import thread_count
@@ -18,6 +16,8 @@ from fp4mix.export.job import Job
 from fp4mix.export.target import Target
 from fp4mix.export.workspace import Workspace
 from fp4mix.inputs import format_size
+from fp4mix.machine import memory_limit
+from fp4mix.models.family import Config
 from fp4mix.recipes.plan import Entry, Plan
 
 _MIB = 1 << 20
@@ -27,6 +27,12 @@ _LIGHT_PROCESS, _TORCH_PROCESS = 250 * _MIB, 600 * _MIB
 _BYTES_A_THREAD, _BYTES_A_WEIGHT = 40 * _MIB, 6000
 # A batch's temporaries, in copies of the layer's widest output for a thousand tokens.
 _BATCH_COPIES = 8
+# A longer sample is a batch of its own. It takes copies of the residual stream and of the widest input.
+_STREAM_COPIES, _INPUT_COPIES = 4, 5
+# An expert's weights as read, as stacked with others and as rounded.
+_EXPERT_COPIES = 3
+# Whatever spills, memory holds each token's id, and its place in the queue of each of its experts.
+_BYTES_A_TOKEN, _BYTES_A_ROUTE = 48, 40
 # The square matrices that are alive at once while a covariance is factored.
 _COVARIANCE_COPIES = 5
 # Measuring for a size budget holds a layer's weights, their gradient and its squares, and autograd keeps
@@ -43,8 +49,10 @@ class Needs:
     disk: int
 
 
-def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
+def estimate_needs(target: Target, tokens: int, processes: int = 1, longest: int | None = None) -> Needs:
+    """`longest` is the length of the longest sample, if they are loaded: some rows are not cut."""
     plan = target.plan
+    longest = longest or plan.recipe.calibration.seq_len
     sizes = plan.model.checkpoint.store.sizes
     disk = target.disk_bytes(tokens) + sum(sizes[name] for name in target.side_files().values())
     disk += _CONFIGS_AND_REPORT * len(plan.entries)
@@ -58,11 +66,13 @@ def estimate_needs(target: Target, tokens: int, processes: int = 1) -> Needs:
     widest = max((entry.weight.columns for layer in layers for entry in _dense(layer)), default=hidden)
     # The residual stream, a branch's input and its inner activations are held together.
     activations = column * (2 * hidden + widest)
-    held = min(activations // processes, CPU_ACTIVATION_BYTES)
-    peaks = [_layer_memory(plan, layer) for layer in layers]
+    # Beside those, experts keep their inputs and outputs, and Gemma its embeddings and shared cache.
+    held = min((activations + 2 * column * hidden) // processes, CPU_ACTIVATION_BYTES)
+    peaks = [_layer_memory(plan, layer, tokens, longest) for layer in layers]
     if target.request.target_size:
-        peaks += [_measuring_memory(plan, layer) for layer in layers]
+        peaks += [_measuring_memory(layer, longest) for layer in layers]
     memory += _TORCH_PROCESS + held + max(peaks)
+    memory += tokens * (_BYTES_A_TOKEN + _BYTES_A_ROUTE * _experts_a_token(plan.model.text_config))
     # The residual stream is saved after each layer, and the copy before it stays until that is safe.
     return Needs(memory, disk + (activations if held < activations // processes else 0) + 2 * column * hidden)
 
@@ -71,43 +81,49 @@ def _dense(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.weight.expert is None and len(entry.weight.shape) == 2]
 
 
-def _layer_memory(plan: Plan, entries: Sequence[Entry]) -> int:
-    dense = _dense(entries)
-    values = sum(entry.weight.parameters for entry in dense)
-    batch = cpu_batch_tokens(plan.model.width)
-    values += _BATCH_COPIES * batch * max((entry.weight.rows for entry in dense), default=0)
+def _experts_a_token(config: Config) -> int:
+    blocks = (config, *(config.get("block_configs") or ()))
+    counts = (block.get("num_experts_per_tok") for block in blocks if isinstance(block, dict))
+    return max((count for count in counts if isinstance(count, int)), default=0)
+
+
+def _layer_memory(plan: Plan, entries: Sequence[Entry], tokens: int, longest: int) -> int:
+    dense, hidden = _dense(entries), plan.model.width
+    expert = [entry.weight for entry in entries if entry.weight.expert == 0]
+    outputs = max((entry.weight.rows for entry in dense), default=0)
+    inputs = max((entry.weight.columns for entry in dense), default=0)
+    values = sum(entry.weight.parameters for entry in dense) + max(
+        _BATCH_COPIES * cpu_batch_tokens(hidden) * outputs,
+        longest * (_STREAM_COPIES * hidden + _INPUT_COPIES * inputs),
+        sum(_EXPERT_COPIES * each.parameters + 2 * min(tokens, EXPERT_TOKENS) * each.rows for each in expert),
+    )
     if plan.rounding == "gptq":
         values += sum(entry.weight.parameters for entry in dense if entry.format)
         values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)
     return _F32 * values
 
 
-def _measuring_memory(plan: Plan, entries: Sequence[Entry]) -> int:
+def _measuring_memory(entries: Sequence[Entry], longest: int) -> int:
     dense = [entry.weight for entry in _dense(entries)]
-    outputs = plan.recipe.calibration.seq_len * max((weight.rows for weight in dense), default=0)
+    outputs = longest * max((weight.rows for weight in dense), default=0)
     return _F32 * (
         _MEASURING_COPIES * sum(weight.parameters for weight in dense) + _AUTOGRAD_COPIES * outputs
     )
 
 
-def memory_limit() -> int:
-    """The machine's memory, or its container's share."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
-
-
 def check_resources(jobs: Sequence[Job], processes: int) -> None:
     """Refuse unless the memory holds the last job, and the disks hold them all."""
-    needs = [estimate_needs(job.target, job.samples.tokens if job.samples else 0, processes) for job in jobs]
+    needs = []
+    for job in jobs:
+        lengths = [len(sample.input_ids) for sample in job.samples or ()]
+        needs.append(estimate_needs(job.target, sum(lengths), processes, max(lengths, default=None)))
     # Each rank on this machine takes its own memory, and streams its own shards.
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if (memory := needs[-1].memory * local_ranks) > (limit := memory_limit()):
         raise InputError(
             f"The export needs about {format_size(memory)} of memory, and this machine allows "
-            f"{format_size(limit)}. Pass --rounding search, which needs far less, or start fewer processes."
+            f"{format_size(limit)}. Pass --rounding search, which needs far less, or use shorter samples "
+            "or fewer processes."
         )
     wanted = [
         (job.output.parent, max(0, need.disk - Workspace(job.output, job.target.variant).used_bytes()))
