@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
+from fp4mix.errors import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -52,8 +54,16 @@ class Ranks:
 @cache
 def join_ranks() -> Ranks:
     """The processes that a launcher started together, or else this one alone."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+    size = os.environ.get("WORLD_SIZE", "").strip() or "1"
+    if not size.isdecimal():
+        raise InputError(f"WORLD_SIZE is {size!r}, not a number of processes. Unset it, or use a launcher.")
+    if int(size) == 1:
         return Ranks()
     from fp4mix.distributed import LaunchedRanks
 
     return LaunchedRanks()
+
+
+def is_follower() -> bool:
+    """Whether this process shares its work with a leader. A launcher's variables alone do not say so."""
+    return join_ranks.cache_info().currsize > 0 and not join_ranks().leads

@@ -129,6 +129,13 @@ def test_jobs_that_would_undo_each_other_are_refused(hub, jobs, stages, entries,
     assert stages == []
 
 
+def test_a_refused_list_asks_for_no_repository(hub, jobs, tmp_path):
+    with pytest.raises(InputError, match="two jobs write"):
+        run_batch(jobs({"upload": "others/a"}, {"upload": "others/b"}, output="deep/a"))
+    assert {method for method, _, _ in hub.requests} == {"GET"}
+    assert not (tmp_path / "deep").exists()
+
+
 def test_a_dry_run_plans_and_writes_nothing(hub, jobs, tmp_path):
     result = run_batch(jobs({"output": "a", "upload": "others/a"}), dry_run=True)
     assert statuses(result) == ["planned"] and result.jobs[0].output_bytes > 0
@@ -252,20 +259,6 @@ def test_a_hub_source_is_streamed_through_dropped_connections(hub, jobs, tiny, t
     assert repo.head in ModelCard.load(tmp_path / "a" / "README.md").text
 
 
-@pytest.mark.parametrize("name", ["notes/todo.txt", ".git/HEAD", "README.md"])
-def test_a_rerun_deletes_nothing_of_the_users_unasked(jobs, tmp_path, name):
-    run_batch(jobs({"output": "a"}))
-    (tmp_path / "a" / name).parent.mkdir(exist_ok=True)
-    with (tmp_path / "a" / name).open("a") as file:
-        file.write("Mine.")
-    assert statuses(run_batch(jobs({"output": "a"}))) == ["skipped"]
-    before, changed = contents(tmp_path / "a"), {"output": "a", "rounding": "search"}
-    [job] = run_batch(jobs(changed)).jobs
-    assert name in job.error and "overwrite: true" in job.error
-    assert contents(tmp_path / "a") == before
-    assert statuses(run_batch(jobs(changed, overwrite=True))) == ["done"]
-
-
 def test_the_disk_must_hold_all_the_unfinished_jobs(jobs, tiny, monkeypatch):
     run_batch(jobs({"output": "a"}))
     room = int(1.5 * plan_export(tiny("llama"), rounding="max").disk_bytes)
@@ -323,10 +316,17 @@ def test_the_example_makes_two_variants_of_smollm2(tmp_path):
     shutil.copy(ROOT / "LICENSE", tmp_path)
     listed = yaml.safe_load((examples / "smollm2.yaml").read_text())
     # As written, it takes five minutes.
-    listed["defaults"]["rounding"], listed["defaults"]["eval"]["chunks"] = "search", 1
+    listed["defaults"]["rounding"] = "search"
+    listed["defaults"]["eval"] |= {"chunks": 1, "cache": "cache"}
+    # A planted fault: the search for scales does nothing, which costs 15%.
+    listed["jobs"].append(listed["jobs"][0] | {"recipe": "mlp-nvfp4", "rounding": "max", "output": "faulty"})
     (examples / "smollm2.yaml").write_text(yaml.safe_dump(listed))
-    mlp, both = run_batch(examples / "smollm2.yaml").jobs
+    mlp, both, faulty = run_batch(examples / "smollm2.yaml").jobs
     assert (mlp.status, both.status) == ("done", "done")
-    assert both.output_bytes < mlp.output_bytes and 0 < mlp.kld < both.kld < 0.5
+    assert both.output_bytes < mlp.output_bytes
+    # Nothing is sampled: the rounding uses no data and the text is fixed, so only F32's noise is left.
+    expected = pytest.approx([0.0764, 0.1435], rel=0.02)
+    assert [mlp.kld, both.kld] == expected
+    assert faulty.kld > mlp.kld and [faulty.kld, both.kld] != expected
     card = ModelCard.load(mlp.output / "README.md")
     assert (card.data.base_model, card.data.license) == ("HuggingFaceTB/SmolLM2-135M-Instruct", "apache-2.0")

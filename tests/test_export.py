@@ -212,7 +212,7 @@ def test_too_little_disk_or_memory_is_found_at_the_start(tiny, tmp_path, monkeyp
         export_model(tiny("llama"), tmp_path / "out", rounding="max")
     monkeypatch.setattr(resources, "memory_limit", lambda: 10**8)
     with pytest.raises(InputError, match="of memory, and this machine allows 100"):
-        export_model(tiny("llama"), tmp_path / "out", rounding="max")
+        export_model(tiny("llama"), tmp_path / "new/folders/out", rounding="max")
     assert not list(tmp_path.iterdir())
 
 

@@ -13,6 +13,7 @@ import torch
 
 from fp4mix import Fp4mixError, InputError, export_model
 from fp4mix.cli import run
+from fp4mix.export.pipeline import run_jobs
 from fp4mix.export.vllm_target import VllmTarget
 from tests.support.exports import SAMPLES, as_flags, contents, copy_of, write_samples
 
@@ -69,6 +70,20 @@ def test_changed_inputs_are_not_mixed_in(tiny, tmp_path, change):
     assert stages_run(source, out, overwrite=True, **options)[0] == "embeddings"
     export_model(source, tmp_path / "fresh", **options)
     assert contents(out, "*.safetensors") == contents(tmp_path / "fresh", "*.safetensors")
+
+
+def test_a_source_that_changes_as_a_run_resumes_leaves_no_stale_work(tiny, tmp_path, monkeypatch):
+    source, out = copy_of(tiny("llama"), tmp_path), tmp_path / "out"
+    interrupted(source, out, "layer 2", rounding="max")
+
+    def replace_then_run(*arguments):
+        (source / "model.safetensors").write_bytes((tiny("llama", seed=1) / "model.safetensors").read_bytes())
+        return run_jobs(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="during this run"):
+        patch.setattr("fp4mix.export.exporting.run_jobs", replace_then_run)
+        export_model(source, out, rounding="max")
+    assert stages_run(source, out, rounding="max")[0] == "embeddings"
 
 
 def test_a_changed_side_file_is_picked_up_without_starting_again(tiny, tmp_path):

@@ -14,16 +14,12 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from fp4mix.progress import Progress, no_progress
+from fp4mix.progress import Progress
+from fp4mix.ranks import is_follower
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A log gets a progress line at most this often.
 _LOG_SECONDS = 10.0
-
-
-def _is_leader() -> bool:
-    """Under a launcher one process speaks for all, but for errors."""
-    return os.environ.get("RANK", "0") == "0"
 
 
 def _plain(text: str) -> str:
@@ -31,12 +27,13 @@ def _plain(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    if _is_leader():
+    # Of processes that share their work, one speaks for all, but for errors.
+    if not is_follower():
         print(_plain(text))
 
 
 def note(text: str) -> None:
-    if _is_leader():
+    if not is_follower():
         print(_plain(text), file=sys.stderr, flush=True)
 
 
@@ -106,9 +103,8 @@ class _Clock:
 def show_progress() -> Iterator[Progress]:
     """A bar on a terminal, and a line now and then in a log."""
     clock = _Clock()
-    if not _is_leader():
-        yield no_progress
-    elif sys.stderr.isatty():
+    # The bar starts before the processes have met, and two on one terminal would garble it.
+    if sys.stderr.isatty() and os.environ.get("RANK", "0") == "0":
         from rich import console, progress
 
         columns = (

@@ -7,6 +7,7 @@ import time
 import traceback
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -58,7 +59,7 @@ class BatchResult:
 def run_batch(jobs: str | Path, *, dry_run: bool = False, progress: Progress = no_progress) -> BatchResult:
     """Run a YAML job list. A job's failure is in its result; `InputError` means that the list is wrong."""
     started = time.monotonic()
-    listed = read_job_list(Path(jobs).expanduser())
+    listed = read_job_list(Path(jobs))
     ranks = join_ranks()
     planner = JobPlanner(ranks, dry_run)
     results: dict[ListedJob, JobResult] = {}
@@ -77,6 +78,13 @@ def run_batch(jobs: str | Path, *, dry_run: bool = False, progress: Progress = n
             cleanup.callback(model.checkpoint.store.close)
         check_collisions(list(planned.values()))
         if not dry_run:
+            # Only now, so that a list that is refused leaves no repository behind.
+            for job in [job for job in planned.values() if job.access_unproven]:
+                try:
+                    ranks.from_leader(partial(_create_repository, job.listed.settings))
+                except Fp4mixError as error:
+                    results[job.listed] = _failed(results[job.listed], job.listed, error)
+                    del planned[job.export]
             for job in planned.values():
                 if job.finished:
                     results[job.listed] = _follow_up(job, _planned(job), ranks, progress)
@@ -163,8 +171,10 @@ def _name_base_model(export: Job) -> None:
     manifest, repo_id = read_manifest(export.output), export.options.base_model
     if repo_id and manifest.source.repo_id != repo_id:
         source = manifest.source.model_copy(update={"repo_id": repo_id})
-        write_manifest(export.output, manifest.model_copy(update={"source": source}))
-        write_card(export.output)
+        manifest = manifest.model_copy(update={"source": source})
+        # The manifest goes last, since it tells a rerun that this is done.
+        write_card(export.output, manifest)
+        write_manifest(export.output, manifest)
 
 
 def _gate(settings: JobSettings, quality: Quality | None) -> str | None:
@@ -177,6 +187,13 @@ def _gate(settings: JobSettings, quality: Quality | None) -> str | None:
     return (
         " and ".join(missed) + (", so it was not uploaded." if settings.upload else ".") if missed else None
     )
+
+
+def _create_repository(settings: JobSettings) -> None:
+    from fp4mix.export.upload_access import create_repository
+
+    assert settings.upload
+    create_repository(settings.upload, private=settings.private)
 
 
 def _upload(job: PlannedJob) -> tuple[str, bool]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,20 +12,16 @@ from typing import TYPE_CHECKING
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import Quality, read_report
 from fp4mix.evaluation.text import EvalText, load_text
-from fp4mix.export.card import read_card
-from fp4mix.export.card_sections import is_unedited
 from fp4mix.export.evaluating import EvalOptions, check_runnable, cut_text
 from fp4mix.export.job import Job, prepare
 from fp4mix.export.job_list import JobSettings, ListedJob
-from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, UNHASHED_NAMES, can_share, read_manifest
+from fp4mix.export.publishing import check_replaceable, resume_publishing
 from fp4mix.export.resources import check_resources
 from fp4mix.models.model import Model
 from fp4mix.ranks import Ranks
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
-
-_LITTER = re.compile(r"(^|/)(__pycache__/|\.DS_Store$)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +34,8 @@ class PlannedJob:
     evaluation: EvalOptions | None
     # The figures of the same eval on the same files, if an earlier run has them.
     quality: Quality | None
+    # Only creating its repository can show whether the job may upload.
+    access_unproven: bool
 
     @property
     def is_gguf(self) -> bool:
@@ -57,24 +54,21 @@ class JobPlanner:
 
     def plan(self, listed: ListedJob) -> PlannedJob:
         settings, ranks = listed.settings, self.ranks
-        # Unless told otherwise, a job replaces its own earlier export.
-        by_default = "overwrite" not in settings.model_fields_set
-        options = settings.model_copy(update={"overwrite": True}) if by_default else settings
-        export = prepare(options, ranks, self.sources, may_be_finished=True)
+        if not self.dry_run:
+            ranks.from_leader(lambda: resume_publishing(settings.output.resolve()))
+        export = prepare(settings, ranks, self.sources, may_be_finished=True)
         finished = ranks.from_leader(export.is_finished)
         if not finished:
-            if by_default:
-                ranks.from_leader(lambda: _refuse_losses(export))
+            ranks.from_leader(lambda: check_replaceable(export))
             ranks.from_leader(lambda: check_resources([*self._unfinished, export], ranks.count))
         evaluation = _eval_options(settings, export)
         quality = self._check_eval(export, evaluation, finished) if evaluation else None
-        if settings.upload:
-            ranks.from_leader(lambda: self._check_upload(export, settings))
+        unproven = bool(settings.upload) and not ranks.from_leader(lambda: self._may_upload(export, settings))
         # One rank's failure must reach the others within this job.
         ranks.from_all(lambda: None)
         if not finished:
             self._unfinished.append(export)
-        return PlannedJob(listed, export, finished, evaluation, quality)
+        return PlannedJob(listed, export, finished, evaluation, quality, unproven)
 
     @cached_property
     def _hub(self) -> HfApi:
@@ -82,16 +76,14 @@ class JobPlanner:
 
         return HfApi()
 
-    def _check_upload(self, export: Job, settings: JobSettings) -> None:
-        from fp4mix.export.upload_access import check_access, check_repo_id, create_repository
+    def _may_upload(self, export: Job, settings: JobSettings) -> bool:
+        from fp4mix.export.upload_access import check_access, check_repo_id
 
         assert settings.upload
         check_repo_id(settings.upload, export.source.repo_id)
-        known = check_access(
+        return check_access(
             self._hub, settings.upload, export.source, export.plan.recipe.target, replace=settings.replace
         )
-        if not (known or self.dry_run):
-            create_repository(settings.upload, private=settings.private)
 
     def _check_eval(self, export: Job, options: EvalOptions, finished: bool) -> Quality | None:
         """Refuses an eval that cannot run, and returns its figures if they are on record."""
@@ -121,29 +113,6 @@ def _eval_options(settings: JobSettings, export: Job) -> EvalOptions | None:
         return None
     shared = settings.model_dump(include={"revision", "device", "trust_remote_code", "stream_download"})
     return EvalOptions.of(**shared, **settings.evaluation.model_dump(), variant=export.target.variant)
-
-
-def _refuse_losses(export: Job) -> None:
-    """An export replaces the whole folder, unless it is a GGUF file that joins the others."""
-    folder, target = export.output, export.plan.recipe.target
-    if not (folder / MANIFEST_NAME).is_file():
-        return
-    old = read_manifest(folder)
-    if can_share(old, export.source, target):
-        return
-    ours = {*old.files, *UNHASHED_NAMES, MANIFEST_NAME}
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-    if old.source.name != export.source.name or "gguf" in (target, old.variants[0].target):
-        loss = f"a {old.variants[0].target} export of {old.source.name}"
-    elif added := sorted(name for name in names if name not in ours and not _LITTER.search(name)):
-        loss = f"files that fp4mix did not write, such as {added[0]}"
-    elif not is_unedited(read_card(folder) or ""):
-        loss = f"an edited {CARD_NAME}"
-    else:
-        return
-    raise InputError(
-        f"{folder} holds {loss}, which this job would delete. Choose another output or add `overwrite: true`."
-    )
 
 
 def check_collisions(jobs: Sequence[PlannedJob]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fp4mix.evaluation.report import Quality, Report, VariantReport, read_report, write_report
 from fp4mix.export.card_sections import METADATA, compose, refresh
 from fp4mix.export.card_text import card_sections
-from fp4mix.export.manifest import CARD_NAME, read_manifest
+from fp4mix.export.manifest import CARD_NAME, Manifest, read_manifest
 from fp4mix.inputs import read_text
 from fp4mix.records import replace_text
 
@@ -18,10 +18,13 @@ log = logging.getLogger(__name__)
 _MAX_CARD_CHARACTERS = 10_000_000
 
 
-def write_card(folder: Path) -> None:
-    """Write README.md from the manifest and the report. In an existing one, users' edits stay."""
-    sections = card_sections(folder, read_manifest(folder), read_report(folder), repo_id=None)
-    replace_text(folder / CARD_NAME, render_card(read_card(folder), sections))
+def write_card(folder: Path, manifest: Manifest | None = None) -> None:
+    replace_text(folder / CARD_NAME, updated_card(folder, manifest or read_manifest(folder)))
+
+
+def updated_card(folder: Path, manifest: Manifest) -> str:
+    """README.md from the manifest and the folder's report. In an existing one, users' edits stay."""
+    return render_card(read_card(folder), card_sections(folder, manifest, read_report(folder), repo_id=None))
 
 
 def read_card(folder: Path) -> str | None:

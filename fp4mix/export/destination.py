@@ -1,28 +1,25 @@
-"""The output folder: what may be written there, and how finished work appears in it."""
+"""The output folder: where it may be, what it holds, and which export may replace that."""
 
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError
-from fp4mix.evaluation.report import read_report, write_report
-from fp4mix.export.card import write_card
-from fp4mix.export.manifest import (
-    MANIFEST_NAME,
-    Manifest,
-    SourceRecord,
-    can_share,
-    merge_manifests,
-    read_manifest,
-    write_manifest,
-)
+from fp4mix.export.manifest import MANIFEST_NAME, Manifest, SourceRecord, can_share, read_manifest
+from fp4mix.export.options import Overwrite
+from fp4mix.records import NewerVersionError
+
+WORK_SUFFIX = ".fp4mix-partial"
+# A variant's work takes this name once it has verified, and keeps it until it is all in the output.
+PUBLISHING = "fp4mix-publishing-"
 
 
 def work_folder(output: Path) -> Path:
     """Beside the output, so that publishing is a rename."""
-    return output.with_name(f"{output.name}.fp4mix-partial")
+    return output.parent / (output.name + WORK_SUFFIX)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -30,27 +27,42 @@ def nearest_existing(path: Path) -> Path:
 
 
 def check_place(output: Path, source: FileStore) -> None:
-    if isinstance(source, FolderStore):
-        folder = source.place.resolve()
-        if output.is_relative_to(folder) or folder.is_relative_to(output):
-            raise InputError(
-                f"The output {output} and the source {folder} overlap, and the source is never written to. "
-                "Choose a folder outside it."
-            )
     if output.is_mount() or output == Path.cwd():
         kind = "a mount point" if output.is_mount() else "the current folder"
         raise InputError(f"{output} is {kind}, which a rename cannot replace. Choose a folder inside it.")
-    parent = nearest_existing(output.parent)
-    if not (parent.is_dir() and os.access(parent, os.W_OK | os.X_OK)):
-        raise InputError(f"{parent} is not a folder that you can write to. Choose another output.")
+    work, parent = work_folder(output), nearest_existing(output.parent)
+    if isinstance(source, FolderStore):
+        folder = source.place.resolve()
+        for place in (output, work):
+            if place.is_relative_to(folder) or folder.is_relative_to(place):
+                raise InputError(
+                    f"The output {place} and the source {folder} overlap, and the source is never written "
+                    "to. Choose a folder outside it."
+                )
+    for folder in (parent, *filter(os.path.isdir, [output]), *filter(os.path.lexists, [work])):
+        if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+            raise InputError(f"{folder} is not a folder that you can write to. Choose another output.")
+    if len(os.fsencode(work.name)) > os.pathconf(parent, "PC_NAME_MAX"):
+        raise InputError(f"The name of {output} leaves no room for {WORK_SUFFIX}. Choose a shorter one.")
+    if work.exists() and work.stat().st_dev != parent.stat().st_dev:
+        raise InputError(f"{work} is on another disk than {output}, so no rename joins them. Remove it.")
 
 
-def _existing(output: Path) -> Manifest | None:
-    return read_manifest(output) if (output / MANIFEST_NAME).is_file() else None
+def readable_manifest(output: Path) -> Manifest | None:
+    """None if it is missing or damaged. Then no file is known to be ours."""
+    with suppress(InputError):
+        return read_manifest(output)
+    return None
+
+
+def arriving_export(output: Path) -> Path | None:
+    """The files that a kill left on their way into the output. A dry run leaves them there."""
+    manifests = work_folder(output).glob(f"{PUBLISHING}*/files/{MANIFEST_NAME}")
+    return next((path.parent for path in manifests), None)
 
 
 def holds_variant(output: Path, name: str, fingerprint: str) -> bool:
-    manifest = _existing(output)
+    manifest = readable_manifest(output)
     variant = manifest.variant(name) if manifest else None
     if not (manifest and variant and variant.fingerprint == fingerprint):
         return False
@@ -60,77 +72,32 @@ def holds_variant(output: Path, name: str, fingerprint: str) -> bool:
     )
 
 
-def check_destination(output: Path, source: SourceRecord, target: str, variant: str, overwrite: bool) -> None:
+def check_destination(
+    output: Path, source: SourceRecord, target: str, variant: str, overwrite: Overwrite
+) -> None:
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return
-    if not (output / MANIFEST_NAME).is_file():
+    arriving = arriving_export(output)
+    if not (arriving or (output / MANIFEST_NAME).is_file()):
         raise InputError(
             f"{output} already exists and is not an export of fp4mix, and --overwrite replaces only those. "
             "Choose another output, or remove it yourself."
         )
     try:
-        old = read_manifest(output)
-    except InputError:
-        if overwrite:
+        old = read_manifest(arriving or output)
+    except InputError as error:
+        if overwrite is Overwrite.ALWAYS and not isinstance(error, NewerVersionError):
             return
         raise
-    shares = can_share(old, source, target)
+    shares, held = can_share(old, source, target), old.variants[0].target
     if not shares and any(each.target == "gguf" and each.name != variant for each in old.variants):
         raise InputError(
             f"{output} holds GGUF files of {old.source.name}, and only GGUF files of the same weights under "
             "the same name can join them. Choose another output, or remove the folder yourself."
         )
-    if not overwrite and (old.variant(variant) or not shares):
+    is_own = shares or (old.source.name == source.name and held == target == "vllm")
+    if (old.variant(variant) or not shares) and overwrite < (Overwrite.OWN if is_own else Overwrite.ALWAYS):
         raise InputError(
-            f"{output} already holds a finished export. Choose another output, or pass --overwrite."
+            f"{output} already holds a finished export of {old.source.name}. Choose another output, or pass "
+            "--overwrite (`overwrite: true` in a job list)."
         )
-
-
-def publish(staged: Path, output: Path) -> None:
-    """Make the verified folder the output, or add its variant to those that are there."""
-    new = read_manifest(staged)
-    try:
-        old = _existing(output)
-    except InputError:
-        old = None  # Only --overwrite gets this far with a damaged manifest.
-    for path in staged.rglob("*"):
-        _sync(path)
-    if old and can_share(old, new.source, new.variants[0].target):
-        _add_variant(staged, new, output, old)
-        return
-    replaced = staged.with_name("replaced")
-    if output.exists():
-        output.rename(replaced)
-    try:
-        staged.rename(output)
-    except BaseException:
-        if replaced.exists() and not output.exists():
-            replaced.rename(output)
-        raise
-    _sync(output.parent)
-
-
-def _add_variant(staged: Path, new: Manifest, output: Path, old: Manifest) -> None:
-    merged = merge_manifests(old, new)
-    report, earlier = read_report(staged), read_report(output)
-    for name in new.files:
-        (output / name).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(staged / name, output / name)
-    write_manifest(output, merged)
-    for name in old.files.keys() - merged.files.keys():
-        (output / name).unlink(missing_ok=True)
-    if report:
-        for variant in earlier.variants if earlier else ():
-            if merged.variant(variant.name) and not report.variant(variant.name):
-                report = report.with_variant(variant)
-        write_report(output, report)
-    write_card(output)
-    _sync(output)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from fp4mix.errors import InputError
-from fp4mix.export.options import ExportOptions, Options
+from fp4mix.export.options import ExportOptions, Options, Overwrite
 from fp4mix.inputs import Count, Document, read_yaml, suggest
 from fp4mix.recipes.loading import builtin_files
 from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
@@ -31,19 +31,13 @@ class EvalSettings(Options):
 
 
 class JobSettings(ExportOptions):
+    overwrite: Overwrite = Overwrite.OWN
     eval: EvalSettings | None = None
     max_kld: float | None = Field(None, ge=0, allow_inf_nan=False)
     min_same_top: float | None = Field(None, ge=0, allow_inf_nan=False)
     upload: str | None = None
     private: bool = True
     replace: bool = False
-
-    @field_validator("source", "recipe", "calib", mode="before")
-    @classmethod
-    def _read_name(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, list | dict):
-            raise ValueError(f"`{info.field_name}` should be one name or path.")
-        return value
 
     @field_validator("eval", mode="before")
     @classmethod
@@ -171,7 +165,7 @@ def _resolve(job: JobSettings, base: Path) -> JobSettings:
 def _beside(path: str, base: Path) -> Path:
     if "\\" in path and not os.path.exists(base / path):
         raise InputError(f"the path {path} has a backslash. Separate folders with /.")
-    return base / os.path.expanduser(path)
+    return base / path
 
 
 def _locate(value: str, base: Path) -> str | Path:

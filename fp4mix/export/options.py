@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Count, explain
+from fp4mix.inputs import Count, explain, read_path
 from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size, one_of
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -16,16 +25,34 @@ ImatrixForm = Literal["gguf", "dat"]
 DeviceName = Annotated[Device, one_of("device", Device)]
 
 
+class Overwrite(IntEnum):
+    """Which finished export in the output may be replaced."""
+
+    NEVER = 0
+    # The same model's, unless that touches anything of the user's.
+    OWN = 1
+    ALWAYS = 2
+
+
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     @classmethod
-    def of(cls, **values: Any) -> Self:
+    def of(cls, /, **values: Any) -> Self:
         """None stands for an option that was not given."""
         try:
             return cls(**{key: value for key, value in values.items() if value is not None})
         except ValidationError as error:
             raise InputError(" ".join(sentence for _, sentence in explain(error, cls))) from None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_path(cls, value: Any, info: ValidationInfo) -> Any:
+        """Every option that may be a path. A job list gives its folder as the context."""
+        assert info.field_name
+        kind = cls.model_fields[info.field_name].annotation
+        is_path = value is not None and Path in (kind, *get_args(kind))
+        return read_path(value, info.field_name, info.context) if is_path else value
 
 
 class PlanOptions(Options):
@@ -46,12 +73,10 @@ class PlanOptions(Options):
     stream_download: bool = False
     shard_size: Size = 5_000_000_000
 
-    @field_validator("source", "recipe", "calib")
+    @field_validator("calib")
     @classmethod
-    def _check_name(cls, value: str | Path | None, info: ValidationInfo) -> str | Path | None:
-        if value is not None and not str(value).strip():
-            raise ValueError(f"`{info.field_name}` is empty. Give a name or a path.")
-        if value is not None and info.field_name == "calib":
+    def _check_data(cls, value: str | Path | None) -> str | Path | None:
+        if value is not None:
             try:
                 CalibrationSettings(data=str(value))
             except ValidationError as error:
@@ -61,6 +86,11 @@ class PlanOptions(Options):
 
 class ExportOptions(PlanOptions):
     output: Path
-    overwrite: bool = False
+    overwrite: Overwrite = Overwrite.NEVER
     # The Hub id that the card names, when the source is a folder.
     base_model: str | None = Field(None, pattern=r"^[\w.-]+/[\w.-]+$")
+
+    @field_validator("overwrite", mode="plain")
+    @classmethod
+    def _read_overwrite(cls, value: Any) -> Overwrite:
+        return Overwrite.ALWAYS if TypeAdapter(bool).validate_python(value) else Overwrite.NEVER

@@ -14,10 +14,10 @@ from pathlib import Path
 from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.export.collector import Collector
-from fp4mix.export.destination import publish
 from fp4mix.export.encoding import Encoder
 from fp4mix.export.finishing import complete_folder
 from fp4mix.export.job import Job
+from fp4mix.export.publishing import check_replaceable, publish
 from fp4mix.export.resources import check_resources
 from fp4mix.export.result import ExportResult, describe_export
 from fp4mix.export.workspace import StageRecord, Workspace
@@ -87,7 +87,7 @@ class RunningJob:
 
     def _read_progress(self) -> int:
         job = self.job
-        job.check_destination()
+        check_replaceable(job)
         self._records = self.workspace.finished_stages(job)
         return len(self._records)
 
@@ -159,8 +159,7 @@ class RunningJob:
                 "The export failed its own verification, so nothing was published. Run it again, and report "
                 "this if it comes back:\n" + "\n".join(problems)
             )
-        job.check_destination()
-        publish(self.workspace.files, job.output)
+        warnings += publish(job, self.workspace)
         return describe_export(job, warnings, time.monotonic() - self._started)
 
     def close(self) -> None:
@@ -171,7 +170,11 @@ class RunningJob:
         if self._writer:
             self._writer.close()
         stale = isinstance(self.failure, DamagedWeightsError)
-        if self.result or (self._owns_workspace and stale):
+        if stale and self._ranks.leads and not self._owns_workspace:
+            # It failed before it could go on with an earlier run's work, which is as stale.
+            with suppress(InputError):
+                self._owns_workspace = bool(self.workspace.finished_stages(self.job))
+        if self._owns_workspace and stale:
             shutil.rmtree(self.workspace.measurements, ignore_errors=True)
-        if self.result or (self._owns_workspace and (stale or not self._records)):
+        if self._owns_workspace and (stale or not self._records):
             self.workspace.discard()

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
-from fp4mix.export.destination import work_folder
+from fp4mix.export.destination import nearest_existing, work_folder
 from fp4mix.export.job import Job
 from fp4mix.records import Record, replace_text
 
@@ -32,7 +32,7 @@ class StageRecord(Record):
 @contextmanager
 def locked(output: Path) -> Iterator[None]:
     """Keep other runs away from this output. The system drops the lock when the process dies."""
-    folder = work_folder(output)
+    folder, found = work_folder(output), nearest_existing(output.parent)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / "lock")
     try:
@@ -44,7 +44,8 @@ def locked(output: Path) -> Iterator[None]:
     finally:
         (folder / "lock").unlink(missing_ok=True)
         with suppress(OSError):
-            folder.rmdir()
+            for made in (folder, *folder.parents[: folder.parents.index(found)]):
+                made.rmdir()
         lock.release()
 
 

@@ -48,7 +48,7 @@ class Document:
     def validate(self, model: type[Model], data: Any = None, *origins: Location) -> Model:
         """The whole document as `model`, or `data` that was merged from `origins`, strongest first."""
         try:
-            return model.model_validate(data if origins else self.data)
+            return model.model_validate(data if origins else self.data, context=self.path.parent)
         except ValidationError as error:
             problems = [
                 f"{self.where(self._origin_of(at, origins or ((),)))}: {cause}"
@@ -193,7 +193,12 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> InputEr
     lines = text.split("\n")
     index = min(mark.line if mark else 0, len(lines) - 1)
     line = lines[index]
-    if "alias" in context:
+    # The parser stumbles over a title only on the next key.
+    loose = [number for number, each in enumerate(lines[: index + 1]) if re.fullmatch(r"[\w`][^:]*", each)]
+    if loose:
+        index = loose[0]
+        cause = f"{lines[index][:40]!r} is not `key: value`. Start a title with #, and remove a code fence."
+    elif "alias" in context:
         cause = _QUOTE_THE_STAR
     elif re.match(r"[ -]*\t", line):
         cause = "this line is indented with a tab, which YAML does not allow. Use spaces."

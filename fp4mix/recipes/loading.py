@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Document, read_text, read_yaml, suggest
+from fp4mix.inputs import Document, read_path, read_text, read_yaml, suggest
 from fp4mix.models.model import Model
 from fp4mix.recipes.modelopt import translate_modelopt_recipe
 from fp4mix.recipes.schema import BUILTIN_DATA, Recipe
@@ -80,6 +80,10 @@ def _own_recipe(document: Document) -> Recipe:
     calibration = recipe.calibration
     if calibration.data != BUILTIN_DATA and os.path.exists(path.parent / calibration.location):
         calibration = calibration.model_copy(update={"data": str(path.parent.absolute() / calibration.data)})
+    try:
+        calibration = calibration.model_copy(update={"data": read_path(calibration.data, "data")})
+    except ValueError as error:
+        raise InputError(f"{document.where(('calibration', 'data'))}: {error}") from None
     return recipe.model_copy(
         update={"name": document.data.get("name", path.stem), "calibration": calibration}
     )
