@@ -121,3 +121,9 @@ def test_the_documented_list_reads_and_its_keys_are_all_documented(tmp_path):
     assert [job.output.name for job in jobs] == ["bolt", *["bolt-e4b-gguf"] * 3]
     own_keys = {*JobSettings.model_fields, *EvalSettings.model_fields} - ExportOptions.model_fields.keys()
     assert [key for key in own_keys if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize("first", ["Nightly exports", "```yaml"])
+def test_a_title_or_a_code_fence_is_named_on_its_own_line(tmp_path, first):
+    with pytest.raises(InputError, match=f"line 1: '{first}' is not `key: value`. Start a title with #"):
+        read(tmp_path, f"{first}\n\njobs:\n  - source: a/b\n    output: c\n")

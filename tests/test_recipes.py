@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fp4mix import plan_export
 from fp4mix.cli import run
 from fp4mix.errors import InputError
 from fp4mix.recipes.layers import parse_layers
 from fp4mix.recipes.loading import builtin_files, dump_recipe, list_recipes, load_recipe
 from fp4mix.recipes.schema import CalibrationSettings, Recipe, Rule
+from tests.support.exports import write_recipe
 
 CLEAN = """\
 version: 1
@@ -225,3 +227,18 @@ def test_the_manual_matches_the_code(load):
         assert load(example).rules
     words = [*builtin_files(), *Recipe.model_fields, *Rule.model_fields, *CalibrationSettings.model_fields]
     assert [word for word in words if f"`{word}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "idle"),
+    [
+        ({"component": "experts", "layers": "0, -1"}, "`layers: 0`"),
+        ({"match": ["*.experts.*", "*.in_proj"], "component": "experts"}, "'*.in_proj'"),
+        ({"component": "experts", "layers": "0, -1", "optional": True}, None),
+        ({"component": "experts", "layers": "0-3"}, None),
+    ],
+)
+def test_a_part_of_a_rule_that_fits_nothing_is_named(tiny, tmp_path, rule, idle):
+    recipe = write_recipe(tmp_path, rule | {"format": "nvfp4-w4a16"})
+    notes = [note for note in plan_export(tiny("bolt"), recipe=recipe).warnings if "no effect" in note]
+    assert [note.split(" on ")[1].split(": its")[0] for note in notes] == ([idle] if idle else [])

@@ -13,6 +13,7 @@ from fp4mix.errors import InputError
 from fp4mix.models.family import NOT_LINEAR
 from fp4mix.models.unknown import UNKNOWN_STACK
 from fp4mix.models.weights import Weight
+from fp4mix.recipes.layers import parse_layers, parse_spans
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
 
 
@@ -20,7 +21,7 @@ from fp4mix.recipes.schema import KEEP, Recipe, Rule
 class Matches:
     # The format of each weight that is to be quantized, by name.
     formats: dict[str, str]
-    # What the rules reached and could not have.
+    # What the rules name and do not get.
     notes: tuple[str, ...]
 
 
@@ -28,6 +29,7 @@ def match_rules(weights: Collection[Weight], recipe: Recipe, layer_count: int) -
     """The first rule that holds wins. A rule that has no effect is refused, unless it is optional."""
     formats: dict[str, str] = {}
     spared: list[Weight] = []
+    notes: list[str] = []
     unclaimed = list(weights)
     for number, rule in enumerate(recipe.rules, 1):
         label = f"Rule {number} of the recipe {recipe.name}"
@@ -39,9 +41,14 @@ def match_rules(weights: Collection[Weight], recipe: Recipe, layer_count: int) -
             spared += [weight for weight in claimed if weight.protected]
         if not rule.optional:
             _require_effect(label, rule, weights, claimed)
+            if idle := _idle_parts(rule, claimed, layer_count):
+                notes.append(
+                    f"{label} has no effect on {', '.join(idle)}: its other selectors or an earlier rule "
+                    "leave no module there. Correct it, or add `optional: true`."
+                )
         names = {weight.name for weight in claimed}
         unclaimed = [weight for weight in unclaimed if weight.name not in names]
-    return Matches(formats, _describe_spared(spared))
+    return Matches(formats, (*notes, *_describe_spared(spared)))
 
 
 def _names(weight: Weight) -> tuple[str, ...]:
@@ -82,6 +89,21 @@ def _require_effect(label: str, rule: Rule, weights: Collection[Weight], claimed
             f"{label} reaches only what must stay as it is, such as {claimed[0].name}: "
             f"{claimed[0].protected}. {remedy}"
         )
+
+
+def _idle_parts(rule: Rule, claimed: list[Weight], layer_count: int) -> list[str]:
+    """The items of `layers` and of `match` that fit nothing, in a rule whose others do."""
+    layers = {weight.layer for weight in claimed if weight.layer is not None}
+    items = rule.layers.split(",") if rule.layers and parse_spans(rule.layers) else []
+    return [
+        f"`layers: {item.strip()}`"
+        for item in items
+        if not any(parse_layers(item)(layer, layer_count) for layer in layers)
+    ] + [
+        repr(pattern)
+        for pattern in rule.match
+        if not any(fnmatchcase(name, pattern) for weight in claimed for name in _names(weight))
+    ]
 
 
 def _hint(pattern: str, weights: Collection[Weight]) -> str:
