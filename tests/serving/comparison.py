@@ -5,11 +5,13 @@ import numpy as np
 from tests.support.decode import decode
 from tests.support.tiny_models import reference_model
 
-# NVFP4 weights alone, served in F16. What remains is F16 rounding.
+# The bounds come from the formats. The logits spread by about 1, so n independent roundings, each with a
+# relative error e, move a logprob by at most about 0.8 * e * sqrt(n) on average.
+# NVFP4 weights alone, served in F16: e = 0.0002, and the deepest model rounds 100 times, which gives 0.0016.
 TIGHT = 0.003
-# FP8 inputs and cache too, served in BF16. The plain model rounds neither.
+# FP8 inputs and cache too, which the plain model does not round: e = 0.026, 12 times, gives 0.07.
 FP8_NOISE = 0.1
-# 4-bit inputs to the MLPs, which the plain model does not round either.
+# 4-bit inputs to the MLPs: e = 0.095, 4 times.
 FP4_NOISE = 0.15
 
 # Methods as `Loaded` describes them.
@@ -18,21 +20,16 @@ W4A16_EXPERTS = ("ModelOptNvFp4FusedMoE", "W4A16_NVFP4")
 
 
 def distance(served, source, export=None):
-    """A prompt's mean difference in logprob, from the export's decoded weights or else the source's.
-
-    It is the lower quartile over the prompts. At a near tie, rounding makes a router pick another expert,
-    which disturbs the rest of that prompt, whereas a fault in the checkpoint disturbs every prompt.
-    """
+    """The mean difference in logprob, from the export's decoded weights or else the source's."""
     import torch
 
     model = reference_model(source, export and decode(export))
     tokens = torch.tensor(served.tokens)
     logprobs = model(tokens, use_cache=False).logits[:, :-1].log_softmax(-1)
     expected = logprobs.gather(2, tokens[:, 1:, None])[..., 0].numpy()
-    by_prompt = np.abs(expected - served.logprobs).mean(axis=1)
-    quartile = float(np.quantile(by_prompt, 0.25))
-    print(f"distance from the {'export' if export else 'source'} {quartile:.4f}, mean {by_prompt.mean():.4f}")
-    return quartile
+    mean = float(np.abs(expected - served.logprobs).mean())
+    print(f"distance from the {'export' if export else 'source'} {mean:.4f}")
+    return mean
 
 
 def missing_parameters(loaded):

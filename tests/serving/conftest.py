@@ -2,11 +2,13 @@
 
 import json
 import os
+from functools import partial
 
 import pytest
 
 import fp4mix
 from tests.serving.engine import import_vllm
+from tests.serving.routing import route_by_token
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,6 +16,11 @@ def vllm():
     if "FP4MIX_SMOLLM2" not in os.environ:
         pytest.fail("The serving tests need the environment that tests/serving/run sets up.", pytrace=False)
     import_vllm()
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny):
+    return partial(tiny, edit=route_by_token)
 
 
 @pytest.fixture(scope="session")

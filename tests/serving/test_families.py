@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.serving.comparison import FP8_NOISE, TIGHT, distance, missing_parameters
-from tests.serving.engine import load, serve
+from tests.serving.engine import PROMPTS, load, serve
 from tests.support.decode import read_file, read_tensors
 from tests.support.tiny_configs import GRANITE_MULTIPLIERS
 
@@ -130,30 +130,44 @@ def damaged_copy(out, folder, pattern, damage):
     return folder
 
 
-def swap_nibbles(packed):
-    assert packed.dtype == np.uint8
-    return packed << 4 | packed >> 4
+def times(factor):
+    return lambda scale: np.asarray(scale * np.float32(factor))
+
+
+def negate_one_token(embeddings):
+    """It is in two of the prompts at most, so the others stay right."""
+    token = next(token for token in PROMPTS[0] if sum(token in prompt for prompt in PROMPTS) <= 2)
+    return np.where(np.arange(len(embeddings))[:, None] == token, -embeddings, embeddings)
 
 
 @pytest.mark.parametrize(
-    ("kind", "pattern"),
+    ("kind", "pattern", "damage"),
     [
-        ("llama", r"layers\.1\.mlp\.down_proj\.weight$"),
-        ("bolt", r"layers\.1\.mixer\.experts\.2\.down_proj\.weight$"),
-        ("granitemoe", r"layers\.0\.block_sparse_moe\.experts\.1\.up_proj\.weight$"),
+        ("llama", r"layers\.1\.mlp\.down_proj\.weight_scale_2", times(1.05)),
+        ("bolt", r"layers\.4\.mixer\.experts\.2\.down_proj\.weight_scale_2", times(1.1)),
+        ("granitemoe", r"layers\.0\.block_sparse_moe\.experts\.1\.down_proj\.weight_scale_2", times(1.25)),
+        ("llama", r"embed_tokens", negate_one_token),
     ],
-    ids=["a linear", "one of Bolt's experts", "one of Granite's experts"],
+    ids=["a linear's scale", "a scale of one of Bolt's experts", "of one of Granite's", "one token"],
 )
-def test_one_broken_matrix_fails_the_tight_comparison(tiny, export, tmp_path, kind, pattern):
+def test_a_small_fault_fails_the_tight_comparison(tiny, export, tmp_path, kind, pattern, damage):
     out = export(tiny(kind), ALL_NVFP4)
-    served = serve(damaged_copy(out, tmp_path / "broken", pattern, swap_nibbles), dtype="float16")
-    assert distance(served, tiny(kind), out) > 5 * TIGHT
+    served = serve(damaged_copy(out, tmp_path / "broken", pattern, damage), dtype="float16")
+    assert distance(served, tiny(kind), out) > TIGHT
 
 
-def test_broken_routed_experts_fail_the_whole_recipe_comparison(tiny, export, tmp_path):
+@pytest.mark.parametrize(
+    ("pattern", "factor"),
+    [
+        (r"layers\.0\.mixer\.out_proj\.weight_scale", 1.5),
+        (r"layers\.0\.mixer\.in_proj\.input_scale", 1 / 6),
+    ],
+    ids=["a weight's scale", "an input's scale"],
+)
+def test_one_wrong_fp8_scale_fails_the_whole_recipe_comparison(tiny, export, tmp_path, pattern, factor):
     out = export(tiny("bolt"), "nemotron-bolt")
-    broken = damaged_copy(out, tmp_path / "broken", r"\.experts\.\d+\.\w+\.weight$", swap_nibbles)
-    assert distance(serve(broken), tiny("bolt"), out) > 2 * FP8_NOISE
+    broken = damaged_copy(out, tmp_path / "broken", pattern, times(factor))
+    assert distance(serve(broken), tiny("bolt"), out) > FP8_NOISE
 
 
 def test_a_missing_scale_is_seen_as_an_unfilled_parameter(tiny, export, tmp_path):

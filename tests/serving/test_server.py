@@ -6,16 +6,19 @@ import io
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from fp4mix import cli
+from fp4mix.export.manifest import read_manifest
 from tests.serving.engine import TIMEOUT_SECONDS
 from tests.serving.test_parser import TOOLS
 from tests.support.tiny_models import build
@@ -53,9 +56,9 @@ def build_scripted_bolt(folder):
     return folder
 
 
-def export_and_read_the_last_line(source, out, samples):
+def export_and_read_the_last_line(source, out, flags):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert cli.run(["export", str(source), str(out), "--samples", str(samples), "--seq-len", "256"]) == 0
+        assert cli.run(["export", str(source), str(out), *flags.split()]) == 0
     command = printed.getvalue().splitlines()[-1]
     assert command.startswith("vllm serve ")
     return command
@@ -96,7 +99,7 @@ def chat_server(command, log):
 def bolt(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     source = build_scripted_bolt(folder / "source")
-    command = export_and_read_the_last_line(source, folder / "Bolt's 3.5 export", samples=4)
+    command = export_and_read_the_last_line(source, folder / "Bolt's 3.5 export", "--samples 4 --seq-len 256")
     with chat_server(command, folder / "server.log") as chat:
         yield chat
 
@@ -162,8 +165,13 @@ def test_an_image_reaches_the_language_model(bolt):
     assert np.abs(red - ask("red")).max() < 0.01 < 0.05 < np.abs(red - ask("blue")).max()
 
 
-def test_smollm2_knows_a_fact(tmp_path):
-    command = export_and_read_the_last_line(os.environ["FP4MIX_SMOLLM2"], tmp_path / "out", samples=8)
+def test_the_readmes_export_verifies_and_knows_a_fact(tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    [flags] = re.findall(r"fp4mix export HuggingFaceTB/SmolLM2-135M-Instruct out/(.*)", readme)
+    source, out = os.environ["FP4MIX_SMOLLM2"], tmp_path / "out"
+    command = export_and_read_the_last_line(source, out, flags)
+    assert read_manifest(out).variants[0].recipe["rounding"] == "gptq"
+    assert cli.run(["verify", str(out), "--source", source]) == 0
     with chat_server(command, tmp_path / "server.log") as chat:
         reply = chat(messages=[{"role": "user", "content": "What is the capital of France?"}], max_tokens=16)
     assert "Paris" in reply.choices[0].message.content
