@@ -176,6 +176,7 @@ LAYOUTS = {
         {"instruction": "Why?", "input": "", "output": "Because.", "history": [["Hi.", "Hello."]]},
         [turn("user", "Hi."), turn("assistant", "Hello."), *EXCHANGE],
     ),
+    "another history": ({"question": "Why?", "answer": "Because.", "history": "Edited twice"}, EXCHANGE),
     "Alpaca preference": ({"instruction": "Why?", "chosen": "Because.", "rejected": "No."}, EXCHANGE),
     "ShareGPT preference": (
         {"conversations": [HUMAN], "chosen": said("gpt", "Because."), "rejected": said("gpt", "No.")},

@@ -103,8 +103,6 @@ SAVED = {
     "utf16.csv.gz": gzip.compress(table(CELLS, delimiter=";").encode("utf-16")),
     "title.csv": "Texts, as of March\n\n" + table(CELLS),
     "comment.csv": "# columns: id, text\n" + table(CELLS, delimiter=";"),
-    "single.tsv": table([row[1:] for row in CELLS], delimiter="\t"),
-    "semicolons.csv": table([row[1:] for row in CELLS], delimiter=";"),
     "index.tsv": table([["", "text"], *CELLS[1:]], delimiter="\t"),
     "footer.csv": table([*CELLS, ["3 rows"]]),
     "comment.jsonl": "// Three texts\n" + lines(ROWS),
@@ -262,6 +260,12 @@ def test_prose_may_start_like_json(load, text):
     assert decoded(load("a.txt", text, seq_len=99)) == [text + "<|im_end|>"]
 
 
+@pytest.mark.parametrize("name", ["a.tsv", "a.csv"])
+def test_in_a_single_column_separators_are_text(load, name):
+    texts = ["One, two", "Three; four, five"]
+    assert load(name, "\n".join(["text", *texts])).digest == load("a.jsonl", lines(texts)).digest
+
+
 def test_a_table_need_not_quote_its_quotes(load):
     texts = ['"Yes," she said.', '"An open quote', "Plain."]
     found = load("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
@@ -330,6 +334,7 @@ def test_samples_fit_the_models_positions(load):
         ("a.txt", "語 is a word".encode("utf-16-le"), "nor UTF-16 with a byte-order mark"),
         ("a.txt", "Ж is a letter".encode("utf-16-be"), "nor UTF-16 with a byte-order mark"),
         ("a.jsonl", lines([{"input_ids": [1] * 1025}]), "line 1: .*1,025 tokens.* 1,024 positions"),
+        ("a.csv", "prompt,response\na,b\n1 row", "line 3: this row has 1 cells"),
         ("a.csv", "text,Text\na,b", "line 1: two columns"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.txt", b"one\ncaf\xe9 noir", "line 2: .*Save the file as UTF-8"),

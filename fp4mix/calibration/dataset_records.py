@@ -131,7 +131,7 @@ def _dataset_records(location: str, options: Mapping[str, str]) -> Records:
     is_plain = not any(getattr(builder.config, key, None) for key in ("field", "names", "column_names"))
     if is_plain and builder.name in ("arrow", "csv", "json", "parquet", "text"):
         for url in _choose_split(builder.config.data_files, location, options.get("split")):
-            system, path = fsspec.url_to_fs(url)
+            system, path = fsspec.core.url_to_fs(url)
             yield from file_records(partial(system.open, path, "rb"), url, options.get("column"))
         return
     stream = _choose_split(builder.as_streaming_dataset(), location, options.get("split"))

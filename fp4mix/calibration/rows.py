@@ -21,8 +21,8 @@ _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _IMAGE_KEYS = {"image", "images"}
 _TOOL_KEYS = ("tools", "functions", "metadata")
 _ASK_KEYS = ("prompt", "instruction", "question", "problem", "message_1", "input")
-_REPLY_KEYS = ("completion", "response", "output", "generated_solution", "solution", "answer")
-_REPLY_KEYS += ("chosen", "chosen_response", "completions", "generation", "message_2")
+REPLY_KEYS: tuple[str, ...] = ("completion", "response", "output", "generated_solution", "solution", "answer")
+REPLY_KEYS += ("chosen", "chosen_response", "completions", "generation", "message_2")
 # The first pair that a row has is its exchange.
 _EXCHANGE_KEYS = (
     ("prompt", "completion"),
@@ -30,7 +30,7 @@ _EXCHANGE_KEYS = (
     ("instruction", "output"),
     ("instruction", "response"),
     ("question", "answer"),
-    *product(_ASK_KEYS, _REPLY_KEYS),
+    *product(_ASK_KEYS, REPLY_KEYS),
 )
 CONTENT_KEYS = ("input_ids", *_CONVERSATION_KEYS, "text", *_ASK_KEYS, "chosen", "article", "segments")
 
@@ -106,9 +106,14 @@ def _unpack(key: str, value: Any) -> Any:
     if isinstance(value, str) and key != "text" and value.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             parsed = json.loads(value)
-            if key in ("images", "completions", "metadata") or _are_turns(parsed):
+            if key in ("images", "completions", "history", "functions", "metadata") or _are_turns(parsed):
                 return parsed
     return value
+
+
+def _listed(given: Mapping[str, Any], key: str) -> list[Any]:
+    """For names that other data uses for other things."""
+    return given[key] if isinstance(given.get(key), list) else []
 
 
 def _are_turns(value: Any) -> bool:
@@ -184,7 +189,7 @@ def _turns(given: Mapping[str, Any]) -> list[Any]:
 def _asking(given: Mapping[str, Any], ask: str) -> list[Any]:
     if isinstance(given[ask], list):
         return list(given[ask])
-    history = as_list(given.get("history", []), "history")
+    history = _listed(given, "history")
     if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         history = [
             {"role": ("user", "assistant")[index % 2], "content": text}
@@ -234,11 +239,10 @@ def _conversation(
 
 def _tools(given: Mapping[str, Any]) -> tuple[Any, ...]:
     metadata = given.get("metadata")
-    tools = given.get("tools") or (metadata.get("tools") if isinstance(metadata, dict) else None)
+    tools = given.get("tools") or (isinstance(metadata, dict) and _listed(metadata, "tools"))
     if tools:
         return tuple(as_list(tools, "tools"))
-    functions = as_list(given.get("functions", []), "functions")
-    return tuple({"type": "function", "function": function} for function in functions)
+    return tuple({"type": "function", "function": function} for function in _listed(given, "functions"))
 
 
 def _missing_marks(images: list[ImageSource], *texts: str) -> str:

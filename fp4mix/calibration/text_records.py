@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any, TextIO
 
-from fp4mix.calibration.rows import CONTENT_KEYS, Records, fold_key
+from fp4mix.calibration.rows import CONTENT_KEYS, REPLY_KEYS, Records, fold_key
 from fp4mix.errors import InputError
 from fp4mix.inputs.json_text import unique_keys
 from fp4mix.inputs.text import NOT_TEXT
@@ -32,7 +32,8 @@ def text_records(file: TextIO, name: str, kind: str | None, column: str | None) 
     pieces = iter(lambda: file.read(_TEXT_PIECE) + file.readline(_TEXT_PIECE), "")
     head = next(pieces, "")
     if "\0" in head[:4096] or head.startswith("%PDF-"):
-        raise InputError(f"{name}: {NOT_TEXT}. Save it as UTF-8 text, JSON Lines or CSV, or as Parquet.")
+        cause = "it holds NUL characters" if "\0" in head else "it is a PDF"
+        raise InputError(f"{name}: {NOT_TEXT} ({cause}). Save it as UTF-8 text, JSON Lines, CSV or Parquet.")
     wanted = (fold_key(column),) if column else CONTENT_KEYS
     if kind == "JSON" or starts_with_json_rows(head, wanted):
         yield from _json_records(_JsonStream(head, file, name))
@@ -165,7 +166,7 @@ def _table_records(lines: Iterator[str], name: str, wanted: tuple[str, ...]) -> 
         number += used
         if not "".join(cells).strip() or [fold_key(cell) for cell in cells] == header:
             continue
-        if any(cells[len(header) :]) or any(key in wanted for key in header[len(cells) :]):
+        if any(cells[len(header) :]) or any(key in wanted + REPLY_KEYS for key in header[len(cells) :]):
             cause = f"this row has {len(cells)} cells and the header has {len(header)}."
             yield (
                 where,
