@@ -210,17 +210,24 @@ def test_a_listing_that_stalls_is_asked_for_again(hub, repo, monkeypatch):
 def test_ctrl_c_ends_an_export_whose_xet_download_hangs(tiny, hub, tmp_path):
     hub.publish("acme/tiny", tiny("llama"))
     hub.offers_xet = True
+    xet = {
+        "HF_HUB_DISABLE_XET": "0",
+        "HF_XET_TELEMETRY_ENABLED": "0",
+        "HF_XET_DATA_DEFAULT_CAS_ENDPOINT": hub.storage_url,
+    }
     command = [sys.executable, "-m", "fp4mix", "export", "acme/tiny", tmp_path / "out", "--rounding", "max"]
     child = subprocess.Popen(
         command,
-        env=os.environ | {"HF_HUB_DISABLE_XET": "0"},
+        env=os.environ | xet,
+        stderr=subprocess.PIPE,
         # A shell leaves the signal ignored in its background jobs.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         assert hub.stalled.wait(120)
         child.send_signal(signal.SIGINT)
-        assert child.wait(20) == 130
+        assert b"Traceback" not in child.communicate(timeout=20)[1]
+        assert child.returncode == 130
     finally:
         child.kill()
 

@@ -145,8 +145,8 @@ class HubStore(FileStore):
                 name = self._queue.pop(0)
             try:
                 self.path(name)
-            except Exception as error:
-                # Whoever needs the file tries again, and reports the failure.
+            except (Exception, KeyboardInterrupt) as error:
+                # Whoever needs the file tries again, and reports the failure. An aborted Xet interrupts.
                 log.debug("Could not fetch %s ahead of need: %s", name, error)
 
     def _fetch(self, name: str, path: Path) -> None:

@@ -41,8 +41,6 @@ def added_tokens(
     """As tokenizer.json would list them. A token that is new takes the next id, whatever id it claims."""
     vocabulary = tokenizer["model"]["vocab"]
     added = {token["content"]: token for token in tokenizer.get("added_tokens") or ()}
-    if not isinstance(vocabulary, dict):
-        return list(added.values())
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     named = [settings.get(key) for key in (*_ROLES, *(key for key in settings if key.endswith("_token")))]
     named += extra.values() if isinstance(extra, dict) else extra

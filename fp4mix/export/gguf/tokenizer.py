@@ -63,9 +63,7 @@ def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
     tokenizer = read_json(store, _TOKENIZER)
     require_whole(store, [name for name in store.sizes if name.endswith(".jinja")])
     try:
-        settings, _ = read_settings(store)
-        tokenizer["added_tokens"] = added_tokens(tokenizer, settings, vocabulary_size)
-        _add_vocabulary(writer, store, tokenizer, settings, vocabulary_size)
+        _add_vocabulary(writer, store, tokenizer, vocabulary_size)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise InputError(
             f"The tokenizer files of {store.label} are damaged ({type(error).__name__}: {error}). "
@@ -73,14 +71,14 @@ def add_tokenizer(writer: Any, store: FileStore, vocabulary_size: int) -> None:
         ) from None
 
 
-def _add_vocabulary(
-    writer: Any, store: FileStore, tokenizer: Mapping[str, Any], settings: dict[str, Any], size: int
-) -> None:
+def _add_vocabulary(writer: Any, store: FileStore, tokenizer: dict[str, Any], size: int) -> None:
     model, is_gemma4 = tokenizer["model"], writer.arch == "gemma4"
     if model.get("type", "BPE") != "BPE":
         raise InputError(
             f"{store.label} has a {model['type']} tokenizer, and only BPE is converted. {USE_CONVERTER}"
         )
+    settings, _ = read_settings(store)
+    tokenizer["added_tokens"] = added_tokens(tokenizer, settings, size)
     tokens, kinds = _tokens(tokenizer, size, store.label, is_gemma4)
     by_pieces = bool(model.get("byte_fallback"))
     merges_by_score = by_pieces and not is_gemma4
