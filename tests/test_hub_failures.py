@@ -62,7 +62,8 @@ def test_a_failure_of_xet_is_a_message(hub, tiny, export, tmp_path, monkeypatch,
     done = run_with_failing_xet(hub, monkeypatch, status, *arguments[command])
     assert done.returncode == 1
     assert f"Cannot {command}" in done.stderr and str(status) in done.stderr
-    assert not any(words in done.stderr for words in ("Traceback", "free space", hub.storage_url))
+    for words in ("Traceback", "free space", hub.storage_url):
+        assert words not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("stalled", ["create", "commit"])
