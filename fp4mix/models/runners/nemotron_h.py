@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -28,13 +29,15 @@ _SEGMENT_TOKENS = 512
 def _scan(mixer: Any, state: State) -> Tensor:
     """Run a Mamba mixer over each sample in segments. The cache carries its state, and the gradient's."""
     inputs = state["input"]
-    outputs = []
-    for sample in inputs.split(1):
+    samples, length, _ = inputs.shape
+    outputs = inputs.new_empty(samples, length, mixer.intermediate_size)
+    # Even segments, because a last one of a single token would take a path that has no gradient.
+    count = math.ceil(length / _SEGMENT_TOKENS)
+    for sample in range(samples):
         cache = DynamicCache(config=mixer.config)
-        # Even segments, because a last one of a single token would take a path that has no gradient.
-        segments = sample.tensor_split(math.ceil(sample.shape[1] / _SEGMENT_TOKENS), dim=1)
-        outputs += [mixer(segment, cache)[0] for segment in segments]
-    return torch.cat(outputs).unflatten(0, inputs.shape[:2])
+        for start, stop in pairwise(length * place // count for place in range(count + 1)):
+            outputs[sample, start:stop] = mixer(inputs[sample, None, start:stop], cache)[0]
+    return outputs
 
 
 class NemotronRunner(TransformersRunner):
