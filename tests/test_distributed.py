@@ -8,10 +8,12 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
-from fp4mix import evaluate_checkpoint, export_model
+from fp4mix import export_model
 from tests.support.exports import as_flags, contents, write_samples
+from tests.support.plain_forward import klds_with_fixed_routing
 
 pytestmark = pytest.mark.slow
 
@@ -74,8 +76,7 @@ def assert_work_is_halved(ranks):
 
 
 def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_path):
-    # Two roundings are two draws of noise, which a wider model and a longer text average out.
-    source, options = tiny("bolt", hidden_size=256, moe_latent_size=128), write_samples(tmp_path, SAMPLES)
+    source, options = tiny("bolt"), write_samples(tmp_path, SAMPLES)
     arguments = ["export", source, tmp_path / "two", *as_flags(options)]
     (_, message, status), _ = two_ranks(*arguments, DIE="1:4")
     assert status == 1
@@ -88,15 +89,14 @@ def test_gptq_is_shared_out_survives_a_dead_rank_and_loses_no_quality(tiny, tmp_
     assert "after the layer 3 of 7" in ranks[0][1]
     command = [sys.executable, "-m", "fp4mix", "export", source, tmp_path / "one", *as_flags(options)]
     subprocess.run(command, env=os.environ | LOOPBACK, check=True)
-    text = tmp_path / "text.txt"
-    text.write_text(" ".join(map(str, np.random.default_rng(1).integers(10**6, size=8000))))
-    one, two = (
-        evaluate_checkpoint(
-            tmp_path / name, source, text=text, chunks=80, cache=tmp_path / "cache"
-        ).quality.kld
-        for name in ("one", "two")
+    # What a rank would round by, were the other's statistics lost.
+    export_model(source, tmp_path / "half", **write_samples(tmp_path, SAMPLES[::2]))
+    ids = torch.from_numpy(np.random.default_rng(1).integers(20, 384, (64, 64)))
+    one, two, half = klds_with_fixed_routing(
+        source, [tmp_path / name for name in ("one", "two", "half")], ids
     )
     assert two == pytest.approx(one, rel=0.02)
+    assert half != pytest.approx(one, rel=0.02)
 
 
 def test_search_gives_the_single_process_bytes(tiny, tmp_path):

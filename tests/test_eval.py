@@ -15,6 +15,7 @@ from fp4mix.calibration import devices
 from fp4mix.cli import run
 from fp4mix.evaluation import divergence, final_states, text
 from fp4mix.evaluation.report import read_report
+from tests.support.bolt_headers import block_settings
 from tests.support.damage import edit_tensors, remove, replace, set_byte, unhashed_copy
 from tests.support.exports import as_flags, contents, write_recipe, write_samples
 from tests.support.modelopt_exports import LIGHTNING, modelopt_checkpoint
@@ -56,29 +57,41 @@ def test_every_figure_is_a_plain_forward_passes(tiny, tmp_path, options, kind):
     assert figures_of(quality, expected) == pytest.approx(expected, rel=1e-3)
 
 
+# Every token takes every expert, since a choice that flips would drown what rounding adds.
+OVERRIDES = {
+    "gemma4": {"num_kv_shared_layers": 4},
+    "mixtral": {"num_experts_per_tok": 4},
+    "qwen2_moe": {"num_experts_per_tok": 4},
+    "bolt": block_settings("MEM*E", "4x96 4x64", top_k=4),
+}
+# The model, the rules, the cache's format, and a part of the rounding whose loss must show.
 SIMULATIONS = {
-    "FP8": ("llama", [("*", "fp8")], "bf16"),
-    "FP8 for each token": ("qwen2", [("*", "fp8-dynamic")], "bf16"),
-    "FP8 head": ("llama", [("lm_head", "fp8")], "bf16"),
-    "FP8 experts": ("mixtral", [("*.experts.*", "fp8")], "bf16"),
-    "W4A4": ("mistral", [("*.mlp.*", "nvfp4-w4a4")], "bf16"),
-    "W4A4 experts": ("qwen2_moe", [("*expert*", "nvfp4-w4a4")], "bf16"),
-    "KV cache": ("qwen3", [("*.0.mlp.down_proj", "fp8")], "fp8"),
-    "shared KV cache": ("gemma4", [("*.5.mlp.down_proj", "fp8")], "fp8"),
-    "Mamba": ("bolt", [("*.[02].mixer.*_proj", "fp8")], "fp8"),
+    "FP8": ("llama", [("*", "fp8")], "bf16", "down_proj"),
+    "FP8 for each token": ("qwen2", [("*", "fp8-dynamic")], "bf16", "down_proj"),
+    "FP8 head": ("llama", [("lm_head", "fp8")], "bf16", "lm_head"),
+    "FP8 experts": ("mixtral", [("*.experts.*", "fp8")], "bf16", "w2"),
+    "W4A4": ("mistral", [("*.mlp.*", "nvfp4-w4a4")], "bf16", r"1\.mlp\.down_proj"),
+    "W4A4 experts": ("qwen2_moe", [("*expert*", "nvfp4-w4a4")], "bf16", "shared_expert"),
+    "KV cache": ("qwen3", [("*.0.mlp.down_proj", "fp8")], "fp8", "k_scale"),
+    "shared KV cache": ("gemma4", [("*.[45].mlp.down_proj", "nvfp4-w4a16")], "fp8", r"\.[2-5]\..*[kv]_scale"),
+    "Mamba": ("bolt", [("*.[02].mixer.*_proj", "fp8")], "fp8", "out_proj"),
 }
 
 
 @pytest.mark.parametrize("case", SIMULATIONS)
 def test_activations_and_the_cache_are_rounded_as_independent_hooks_round_them(tiny, tmp_path, options, case):
-    kind, rules, kv_cache = SIMULATIONS[case]
-    source, out, recipe = tiny(kind), tmp_path / "out", write_recipe(tmp_path, *rules, kv_cache=kv_cache)
+    kind, rules, kv_cache, part = SIMULATIONS[case]
+    source, out = tiny(kind, **OVERRIDES.get(kind, {})), tmp_path / "out"
+    recipe = write_recipe(tmp_path, *rules, kv_cache=kv_cache)
     export_model(source, out, recipe=recipe, rounding="max", **write_samples(tmp_path))
-    served, weights = (
-        plain_figures(source, out, ids_of(source), simulate)["kld"] for simulate in (True, False)
+    weights, served, faulty = (
+        plain_figures(source, out, ids_of(source), *how)["kld"] for how in ([False], [True], [True, part])
     )
-    assert served > 1.1 * weights
-    assert evaluate_checkpoint(out, source, **options).quality.kld == pytest.approx(served, rel=0.02)
+    # F32 leaves about 2e-8 in a KLD. Rounded inputs add about as much as rounded weights do.
+    assert weights > 1e-4 and served > 1.5 * weights
+    found = evaluate_checkpoint(out, source, **options).quality
+    assert found.kld == pytest.approx(served, rel=0.02)
+    assert found.kld != pytest.approx(faulty, rel=0.02)
     found = evaluate_checkpoint(out, source, weights_only=True, **options).quality
     assert found.weights_only and found.kld == pytest.approx(weights, rel=0.002)
 

@@ -46,12 +46,12 @@ def nvfp4(inputs, scale):
 class RoundInputs(TorchFunctionMode):
     """Knows each matrix by its address, since transformers' experts are no modules to hook."""
 
-    def __init__(self, model, out):
+    def __init__(self, model, out, is_rounded):
         super().__init__()
         config, stored = json.loads((out / "config.json").read_text()), read_tensors(out)
         parameters, self.roundings, scales = dict(model.named_parameters()), {}, {}
         for name, array in stored.items():
-            if array.dtype.itemsize == 1 and name.endswith(".weight"):
+            if array.dtype.itemsize == 1 and name.endswith(".weight") and is_rounded(name):
                 own = re.sub(r"experts\.\d+\.(\w+)\.weight", r"experts.\1", transformers_name(name, config))
                 own = own if own in parameters else re.sub("(gate|up)_proj", "gate_up_proj", own)
                 scale = stored.get(name.removesuffix("weight") + "input_scale")
@@ -68,24 +68,30 @@ class RoundInputs(TorchFunctionMode):
 
 
 @contextmanager
-def as_served(model, out):
+def as_served(model, out, unrounded=None):
+    """`unrounded` plants a fault: it finds the names of matrices and cache scales to leave out."""
+
+    def is_rounded(name):
+        return not (unrounded and re.search(unrounded, name))
+
     scales = {
         (int(match[1]), match[2]): float(value)
         for name, value in read_tensors(out).items()
-        if (match := re.search(r"layers\.(\d+)\..*\.([kv])_scale", name))
+        if (match := re.search(r"layers\.(\d+)\..*\.([kv])_scale", name)) and is_rounded(name)
     }
     module = sys.modules[type(model).__module__]
     attend = module.eager_attention_forward
 
     def attend_through_cache(attention, query, key, value, *more, **options):
-        if scales:
-            key, value = (
-                fp8(key, scales[attention.layer_idx, "k"]),
-                fp8(value, scales[attention.layer_idx, "v"]),
-            )
+        key_scale, value_scale = (scales.get((attention.layer_idx, part)) for part in "kv")
+        key = fp8(key, key_scale) if key_scale else key
+        value = fp8(value, value_scale) if value_scale else value
         return attend(attention, query, key, value, *more, **options)
 
-    with mock.patch.object(module, "eager_attention_forward", attend_through_cache), RoundInputs(model, out):
+    with (
+        mock.patch.object(module, "eager_attention_forward", attend_through_cache),
+        RoundInputs(model, out, is_rounded),
+    ):
         yield
 
 
@@ -94,9 +100,9 @@ def log_probabilities(model, ids):
         return model(ids, use_cache=False).logits[:, ids.shape[1] // 2 : -1].double().log_softmax(-1)
 
 
-def plain_figures(source, out, ids, simulate=False):
+def plain_figures(source, out, ids, simulate=False, unrounded=None):
     quantized = reference_model(source, decode(out))
-    with as_served(quantized, out) if simulate else nullcontext():
+    with as_served(quantized, out, unrounded) if simulate else nullcontext():
         found = log_probabilities(quantized, ids)
     expected = log_probabilities(reference_model(source), ids)
     kld = (expected.exp() * (expected - found) * (expected > -16)).sum(-1).flatten()
