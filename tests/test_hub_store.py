@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from fp4mix.checkpoint.hub import HubStore
+from fp4mix.checkpoint.source import open_checkpoint
 from fp4mix.errors import Fp4mixError, InputError
 from tests.support.hub_server import point_client_at, sha256
 
@@ -207,8 +208,12 @@ def test_a_listing_that_stalls_is_asked_for_again(hub, repo, monkeypatch):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_an_export_whose_xet_download_hangs(tiny, hub, tmp_path):
-    hub.publish("acme/tiny", tiny("llama"))
+@pytest.mark.parametrize("fetched_ahead", [False, True])
+def test_ctrl_c_ends_an_export_whose_xet_download_hangs(tiny, hub, tmp_path, fetched_ahead):
+    hub.publish("acme/tiny", tiny("llama", shards=2))
+    if fetched_ahead:
+        checkpoint = open_checkpoint(HubStore("acme/tiny"))
+        checkpoint.read("model.embed_tokens.weight")
     hub.offers_xet = True
     xet = {
         "HF_HUB_DISABLE_XET": "0",

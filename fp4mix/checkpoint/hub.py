@@ -98,6 +98,8 @@ class HubStore(FileStore):
         return self._own.parent, sum(missing[-(_SHARDS_IN_USE + _SHARDS_AHEAD + _SHARDS_KEPT) :])
 
     def look_ahead(self, now: Sequence[str], later: Sequence[str]) -> None:
+        with self._lock:
+            self._queue = []
         upcoming = [name for name in dict.fromkeys(later) if name not in now]
         if self._own is not None:
             upcoming, distant = upcoming[:_SHARDS_AHEAD], upcoming[_SHARDS_AHEAD:]
@@ -107,15 +109,15 @@ class HubStore(FileStore):
             kept = [name for name in distant if name in held][:_SHARDS_KEPT]
             for name in set(held).difference(now, upcoming, kept):
                 (self._own / name).unlink(missing_ok=True)
+        # Only the main thread hears Ctrl-C, so the waiting is not left to the threads that read.
+        for name in now:
+            self.path(name)
         with self._lock:
-            self._queue = [*now, *upcoming]
+            self._queue = upcoming
             if self._worker is None:
                 # A daemon, so that Ctrl-C does not wait for a download.
                 self._worker = threading.Thread(target=self._fetch_queued, daemon=True)
                 self._worker.start()
-        # Only the main thread hears Ctrl-C, so the waiting is not left to the threads that read.
-        for name in now:
-            self.path(name)
 
     def close(self) -> None:
         with self._lock:

@@ -45,6 +45,6 @@ def _differ(model: Model, head: Weight, embeddings: Weight, download: bool) -> b
             for row in np.linspace(0, head.rows - 1, _SAMPLED_ROWS, dtype=int).tolist()
         )
     return any(
-        not np.array_equal(*(model.read(weight, *run).astype(np.float32) for weight in pair))
+        (model.read(head, *run).astype(np.float32) != model.read(embeddings, *run).astype(np.float32)).any()
         for run in row_runs(head.rows, head.columns, _RUN_ELEMENTS)
     )
