@@ -216,13 +216,35 @@ def test_an_expert_without_tokens_gets_the_widest_input_scale_of_its_layer(starv
         assert (scales[idle] == scales[~idle].max()).all()
 
 
-@pytest.mark.parametrize("samples", [SEEN[:1, :1], torch.full((2, 64), 77)], ids=["one token", "one word"])
-def test_degenerate_calibration_data_is_about_as_good_as_none(tiny, tmp_path, samples):
-    source = tiny("granitemoe")
-    search, gptq = (
-        logit_error(source, export(source, tmp_path / r, r, samples=samples)) for r in ("search", "gptq")
+@pytest.mark.parametrize("rounding", ["gptq", "weighted"])
+@pytest.mark.parametrize("samples", [SEEN[:, :1], torch.full((2, 64), 77)], ids=["one token", "one word"])
+def test_data_that_says_nothing_leaves_every_matrix_as_search_does(tiny, tmp_path, samples, rounding):
+    source, rule = tiny("qwen2_moe"), NVFP4 | {"component": ["attention", "experts", "shared_experts"]}
+    exact = decode(source)
+    searched, ours = (decode(export(source, tmp_path / r, r, rule, samples)) for r in ("search", rounding))
+    errors = {name: [np.square(w[name] - exact[name]).sum() for w in (ours, searched)] for name in ours}
+    assert sum(error > 0 for error, _ in errors.values()) > 20
+    assert [name for name, (error, bound) in errors.items() if error > bound * (1 + 1e-4)] == []
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoe"])
+def test_padding_and_repeated_samples_do_not_change_the_rounding(tiny, tmp_path, kind):
+    source, text = tiny(kind), SEEN[:4, :64]
+    padded = torch.nn.functional.pad(text, (0, 64), value=0).repeat(2, 1)
+    clean, ours, other = (
+        decode(export(source, tmp_path / str(number), "gptq", samples=samples))
+        for number, samples in enumerate([text, padded, SEEN[4:8, :64]])
     )
-    assert gptq < 1.15 * search
+    # Sums in another order may tip a tie, and the next layer inherits that.
+    first = [name for name in clean if ".layers.0." in name and (clean[name] != other[name]).any()]
+    changed, by_text = (np.mean([(w[name] != clean[name]).mean() for name in first]) for w in (ours, other))
+    assert changed < by_text / 20
+
+
+def test_the_summary_says_that_the_data_was_poor(tiny, tmp_path):
+    options = write_samples(tmp_path, [[0] * 112 + row for row in SEEN[:4, :16].tolist()])
+    result = export_model(tiny("llama"), tmp_path / "out", **options)
+    assert any("poor: 64 of its 512 tokens are of use, since 444 are padding" in w for w in result.warnings)
 
 
 def test_activations_that_overflow_are_refused_by_module(tmp_path):

@@ -19,10 +19,14 @@ def unit_rows(*shape, seed=0):
     return torch.nn.functional.normalize(noise(*shape, seed=seed), dim=1)
 
 
+def all_of(rows):
+    return torch.ones(len(rows), dtype=torch.bool)
+
+
 def moments_of(rows, drift, shares=None):
     moments = Moments(1, rows.shape[1], drift.shape[1], CPU)
     for run in torch.arange(len(rows)).split(300):
-        moments.add(0, rows[run], drift[run], None if shares is None else shares[run])
+        moments.add(0, rows[run], drift[run], all_of(run) if shares is None else shares[run])
     moments.finish(Ranks())
     return moments
 
@@ -46,12 +50,30 @@ def test_one_huge_token_hardly_moves_the_moments():
     assert (moments.cross - usual.cross).norm() < 0.15 * usual.cross.norm()
 
 
+def test_loud_tokens_that_do_not_count_leave_no_trace_though_they_are_most():
+    rows, drift, counts = noise(600, 32), noise(600, 32, seed=1), torch.arange(600) % 300 >= 260
+    rows[~counts], drift[~counts] = 1e3 * rows[0], 1e3 * drift[0]
+    alone = Moments(1, 32, 32, CPU)
+    for run in torch.arange(600)[counts].split(40):
+        alone.add(0, rows[run], drift[run], all_of(run))
+    alone.finish(Ranks())
+    among = moments_of(rows, drift, counts)
+    assert among.tokens.item() == 80
+    torch.testing.assert_close((among.covariance, among.cross), (alone.covariance, alone.cross))
+
+    seen = Observations(1, 32, CPU)
+    seen.add(0, rows, counts)
+    seen.finish(Ranks(), ["padded"])
+    assert (seen.tokens.item(), seen.inputs(0).tokens, seen.inputs(0).amax) == (80, 600, rows.abs().max())
+    assert 0.5 < seen.energy.mean() < 1
+
+
 def test_ranges_and_mean_squares_are_those_of_the_raw_inputs():
     rows = noise(500, 32)
     rows[0, 5] = -1e4
     seen = Observations(2, 32, CPU)
     for run in rows.split(300):
-        seen.add(0, run)
+        seen.add(0, run, all_of(run))
     seen.finish(Ranks(), ["busy", "idle"])
     assert (seen.inputs(0).amax, seen.inputs(0).tokens, seen.inputs(1).tokens) == (1e4, 500, 0)
     assert seen.inputs(0).mean_squares == pytest.approx(rows.double().square().mean(0).numpy(), rel=1e-4)
@@ -62,8 +84,8 @@ def test_ranges_and_mean_squares_are_those_of_the_raw_inputs():
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
 def test_inputs_that_are_not_finite_or_overflow_are_refused_by_name(value):
     seen = Observations(2, 32, CPU)
-    seen.add(0, noise(9, 32))
-    seen.add(1, noise(9, 32).index_fill(0, torch.tensor([4]), value))
+    seen.add(0, noise(9, 32), all_of(range(9)))
+    seen.add(1, noise(9, 32).index_fill(0, torch.tensor([4]), value), torch.arange(9) != 4)
     with pytest.raises(InputError, match="inputs of second"):
         seen.finish(Ranks(), ["first", "second"])
 

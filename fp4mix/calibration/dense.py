@@ -33,11 +33,7 @@ def calibrate_dense(
 ) -> None:
     """The streams stand just before the step. Each of `own_steps` gets its track's rounded weights."""
     names = list(step.linears or ())
-    columns = bench.reference.arrays[step.reads].row_shape[0]
-    seen = Observations(1, columns, bench.loader.device)
-    for rows in bench.reference.rows(step.reads):
-        seen.add(0, rows)
-    seen.finish(bench.ranks, [names[0].removesuffix(".weight")])
+    seen = observe(step.reads, names[0].removesuffix(".weight"), bench)
     for track in tracks:
         with track.guard():
             entries = track.quantized(names)
@@ -45,6 +41,16 @@ def calibrate_dense(
                 track.sink.saw_inputs(entry.weight.name, seen.inputs(0))
             if track.rounds:
                 _round_step(step, own_steps.get(track), entries, track, seen, bench)
+
+
+def observe(key: str, module: str, bench: Workbench) -> Observations:
+    """The module's inputs, which the reference holds under `key`."""
+    inputs = bench.reference.arrays[key]
+    seen = Observations(1, inputs.row_shape[0], bench.loader.device)
+    for batch in bench.reference.batches:
+        seen.add(0, inputs.read(*batch.span), bench.counts[slice(*batch.span)])
+    seen.finish(bench.ranks, [module])
+    return seen
 
 
 def _round_step(
@@ -113,7 +119,7 @@ def _measure(step: Step, entry: Entry, stream: Stream, bench: Workbench) -> tupl
         if gain and linear is not None and drift is not None:
             behind = reference.arrays["hidden"].read(*batch.span) - stream.arrays["hidden"].read(*batch.span)
             drift = torch.addmm(behind, drift, linear.weight.T, beta=1 / gain)
-        moments.add(0, rows, drift)
+        moments.add(0, rows, drift, bench.counts[slice(*batch.span)])
     moments.finish(bench.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]
 

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fp4mix.calibration.dense import calibrate_dense
 from fp4mix.calibration.devices import make_room
+from fp4mix.calibration.evidence import COUNTS
 from fp4mix.calibration.forward import Merge, embed, empty_stream, run_steps
 from fp4mix.calibration.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.routed import calibrate_routed
 from fp4mix.calibration.samples import Samples
-from fp4mix.calibration.statistics import token_worth
 from fp4mix.calibration.stream import Stream, is_intact
 from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.errors import InputError
@@ -79,9 +80,12 @@ class CalibrationPass:
         self._model = tracks[0].plan.model
         self._runner = self._model.family.runner(self._model)
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
-        self._samples = ranks.mine(sorted(samples, key=lambda sample: -len(sample.input_ids)))
+        mine = ranks.mine(sorted(range(len(samples)), key=lambda number: -len(samples[number].input_ids)))
+        self._samples = [samples[number] for number in mine]
         self._has_images = any(sample.images for sample in self._samples)
-        self._token_worth = token_worth(samples.tokens)
+        self._token_worth = samples.evidence.token_worth
+        verdicts = np.concatenate([samples.evidence.verdicts[number] for number in mine])
+        self._counts = torch.from_numpy(verdicts == COUNTS).to(device)
         self._room = make_room(device, scratch)
 
     @property
@@ -152,7 +156,7 @@ class CalibrationPass:
 
     def _run_block(self, block: Block, twins: dict[Track, Block], loader: Loader) -> None:
         """Stop the streams before each step that has something to round, and run the other steps unbroken."""
-        bench = Workbench(self._reference, loader, self._ranks, self._token_worth)
+        bench = Workbench(self._reference, loader, self._ranks, self._counts, self._token_worth)
         done = 0
 
         def catch_up(end: int) -> None:

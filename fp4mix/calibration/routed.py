@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from fp4mix.calibration.dense import observe
 from fp4mix.calibration.forward import close_routed, open_routed
 from fp4mix.calibration.results import Inputs, Piece
 from fp4mix.calibration.rounding import Matrices, decode_piece, round_matrices
@@ -48,10 +49,7 @@ def calibrate_routed(step: RoutedStep, tracks: Sequence[Track], bench: Workbench
     routing = open_routed(reference, step)
     counts = torch.tensor([len(tokens) for tokens in routing.tokens], device=bench.loader.device)
     routed_tokens = bench.ranks.total(counts).tolist()
-    layer = Observations(1, first.columns, bench.loader.device)
-    for rows in reference.rows("expert_input"):
-        layer.add(0, rows)
-    layer.finish(bench.ranks, [first.module])
+    layer = observe("expert_input", first.module, bench)
 
     priors: dict[Track, _Prior] = {}
     for track in tracks:
@@ -86,8 +84,9 @@ def calibrate_routed(step: RoutedStep, tracks: Sequence[Track], bench: Workbench
 def _measure_prior(stream: Stream, bench: Workbench) -> _Prior:
     columns = stream.arrays["expert_input"].row_shape[0]
     moments = Moments(1, columns, columns, bench.loader.device)
-    for rows, exact in zip(stream.rows("expert_input"), bench.reference.rows("expert_input"), strict=True):
-        moments.add(0, rows, exact - rows)
+    for batch in stream.batches:
+        rows, exact = (each.arrays["expert_input"].read(*batch.span) for each in (stream, bench.reference))
+        moments.add(0, rows, exact - rows, bench.counts[slice(*batch.span)])
     moments.finish(bench.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]
     return _Prior(moments.covariance[0], moments.tokens.clamp(1, _PRIOR_TOKENS_A_COLUMN * columns), fitted)
@@ -100,8 +99,8 @@ def _run_reference(wave: Wave, bench: Workbench) -> tuple[Observations, Observat
     for place, tokens, shares in wave.runs():
         rows = arrays["expert_input"].take(tokens)
         activated = wave.step.activate([rows @ up[place].T for up in ups])
-        outer.add(place, rows)
-        inner.add(place, activated)
+        outer.add(place, rows, bench.counts[tokens])
+        inner.add(place, activated, bench.counts[tokens])
         arrays["routed"].add(tokens, (activated @ downs[place].T).mul_(shares[:, None]))
     for seen, role in ((outer, 0), (inner, -1)):
         seen.finish(bench.ranks, [weight.module for weight in wave.weights(role)])
@@ -111,7 +110,7 @@ def _run_reference(wave: Wave, bench: Workbench) -> tuple[Observations, Observat
 def _round_weighted(
     wave: Wave, track: Track, layer: Observations, outer: Observations, inner: Observations, bench: Workbench
 ) -> None:
-    prior_tokens = layer.tokens.clamp(max=_PRIOR_TOKENS_OF_ENERGY)
+    prior_tokens = layer.tokens.clamp(1, _PRIOR_TOKENS_OF_ENERGY)
     tokens = outer.tokens + prior_tokens
     energy = torch.lerp(outer.energy, layer.energy, (prior_tokens / tokens)[:, None])
     ups, downs = prepare_importance(energy, tokens), prepare_importance(inner.energy, inner.tokens)
@@ -132,7 +131,7 @@ def _round_ups(
         return ups
     moments = Moments(len(downs), downs.shape[1], 0, downs.device)
     for place, tokens, shares in wave.runs():
-        moments.add(place, stream.arrays["expert_input"].take(tokens), None, shares)
+        moments.add(place, stream.arrays["expert_input"].take(tokens), None, shares * bench.counts[tokens])
     moments.finish(bench.ranks)
 
     def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:
@@ -169,7 +168,7 @@ def _round_downs(
         moments = Moments(len(downs), downs.shape[2], downs.shape[1], downs.device)
         for (place, tokens, shares), held in zip(runs, activations, strict=True):
             drift = _drift(wave.step, stream, bench.reference, tokens).div_(sharers[tokens, None])
-            moments.add(place, held.read(0, len(tokens)), drift, shares)
+            moments.add(place, held.read(0, len(tokens)), drift, shares * bench.counts[tokens])
         moments.finish(bench.ranks)
 
         def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:

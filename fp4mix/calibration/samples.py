@@ -16,6 +16,7 @@ import numpy as np
 from fp4mix.calibration.data_files import read_records
 from fp4mix.calibration.dataset_records import Dataset, open_dataset
 from fp4mix.calibration.encoder import Encoder, Sample
+from fp4mix.calibration.evidence import Evidence, weigh_evidence
 from fp4mix.calibration.rows import Records, Row, read_row
 from fp4mix.calibration.selection import PASSAGE_CHARACTERS_PER_TOKEN, draw_rows
 from fp4mix.calibration.tally import Tally
@@ -50,6 +51,10 @@ class Samples(Sequence[Sample]):
     @property
     def tokens(self) -> int:
         return sum(len(sample.input_ids) for sample in self.items)
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        return weigh_evidence(self.items)
 
     @cached_property
     def digest(self) -> str:

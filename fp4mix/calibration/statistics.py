@@ -18,18 +18,10 @@ _PROBE_TOKENS = 128
 _DRIFT_LIMIT = 3.0
 # A covariance is symmetric, so it is summed in strips this wide, from the diagonal on.
 _STRIP = 192
-# A calibration set of this many tokens is taken at its word.
-_AMPLE_TOKENS = 32768
-_LEAST_WORTH = 1 / 8
-
-
-def token_worth(tokens: int) -> float:
-    """A small set is a narrow one too: it has few documents, and a document's tokens resemble each other."""
-    return min(1.0, max(_LEAST_WORTH, (tokens / _AMPLE_TOKENS) ** 1.5))
 
 
 class _NormLimit:
-    """Scales rows down to a multiple of the median norm of the first rows that it sees.
+    """Scales rows down to a multiple of the median norm of the first rows that count, and others to zero.
 
     A few tokens, such as each sample's first, have inputs a thousand times the usual. They would otherwise
     be all that the statistics describe.
@@ -39,14 +31,14 @@ class _NormLimit:
         self._medians = medians
         self._limit: Tensor | None = None
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, counts: Tensor) -> Tensor:
         """A factor for each row, [rows, 1]."""
-        norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+        norms = torch.linalg.vector_norm(rows, dim=1)
         if self._limit is None:
-            if not (norms > 0).any():
-                return torch.ones_like(norms)
-            self._limit = self._medians * norms[norms > 0].median()
-        return self._limit / norms.clamp(min=self._limit)
+            if not len(usable := norms[counts & (norms > 0)]):
+                return torch.zeros_like(norms)[:, None]
+            self._limit = self._medians * usable.median()
+        return (self._limit / norms.clamp(min=self._limit) * counts)[:, None]
 
 
 class Observations:
@@ -54,32 +46,39 @@ class Observations:
 
     def __init__(self, count: int, columns: int, device: torch.device) -> None:
         self.amaxes = torch.zeros(count, device=device)
-        self.tokens = torch.zeros(count, dtype=torch.int64, device=device)
-        # The mean squares as they are, and with loud tokens scaled down.
+        # Of all the tokens as they are, and of those that count, with loud ones scaled down.
+        self._tokens = torch.zeros(2, count, dtype=torch.int64, device=device)
         self._squares = torch.zeros(2, count, columns, device=device)
         self._limits = [_NormLimit() for _ in range(count)]
         # Some of this rank's inputs.
         self.probes = [torch.zeros(0, columns, device=device)] * count
 
     @property
+    def tokens(self) -> Tensor:
+        """[count]: the tokens behind `energy`."""
+        return self._tokens[1]
+
+    @property
     def energy(self) -> Tensor:
-        """[count, columns]: the mean squared inputs, with loud tokens scaled down."""
+        """[count, columns]: the mean squared inputs that guide rounding."""
         return self._squares[1]
 
-    def add(self, index: int, rows: Tensor) -> None:
-        factors = self._limits[index](rows)
+    def add(self, index: int, rows: Tensor, counts: Tensor) -> None:
+        """`counts` marks the rows that may guide rounding."""
+        factors = self._limits[index](rows, counts)
         self.amaxes[index] = torch.maximum(self.amaxes[index], torch.maximum(rows.amax(), -rows.amin()))
-        self.tokens[index] += len(rows)
+        self._tokens[0, index] += len(rows)
+        self._tokens[1, index] += counts.sum()
         self._squares[:, index] += (
             torch.cat([torch.ones_like(factors), factors.square()], 1).T @ rows.square()
         )
-        if not len(self.probes[index]):
-            some = slice(None, None, math.ceil(len(rows) / _PROBE_TOKENS))
+        if not len(self.probes[index]) and len(places := counts.nonzero()[:, 0]):
+            some = places[:: math.ceil(len(places) / _PROBE_TOKENS)]
             self.probes[index] = rows[some] * factors[some]
 
     def finish(self, ranks: Ranks, modules: Sequence[str]) -> None:
         ranks.largest(self.amaxes)
-        ranks.total(self._squares).div_(ranks.total(self.tokens).clamp(min=1)[:, None])
+        ranks.total(self._squares).div_(ranks.total(self._tokens).clamp(min=1)[:, :, None])
         sound = self.amaxes.isfinite() & self._squares.isfinite().all(dim=2).all(dim=0)
         for module, is_sound in zip(modules, sound.tolist(), strict=True):
             if not is_sound:
@@ -90,7 +89,7 @@ class Observations:
 
     def inputs(self, index: int) -> Inputs:
         return Inputs(
-            float(self.amaxes[index]), self._squares[0, index].cpu().numpy(), int(self.tokens[index])
+            float(self.amaxes[index]), self._squares[0, index].cpu().numpy(), int(self._tokens[0, index])
         )
 
 
@@ -113,11 +112,11 @@ class Moments:
         total, squares = self._weights
         return (total.square() / squares.clamp(min=1e-300)).float()
 
-    def add(self, index: int, rows: Tensor, drift: Tensor | None, shares: Tensor | None = None) -> None:
-        """`shares` are the router's weights, by which the matrix's outputs get multiplied."""
+    def add(self, index: int, rows: Tensor, drift: Tensor | None, shares: Tensor) -> None:
+        """`shares` weight the tokens: an expert's are its router's, and one that does not count has zero."""
         limit, drift_limit = self._limits[index]
-        shares = rows.new_ones(len(rows)) if shares is None else shares
-        factors = limit(rows)
+        counts = shares != 0
+        factors = limit(rows, counts)
         rows = rows * (factors * shares[:, None])
         self._weights[:, index] += torch.stack([(shares.double() ** power).sum() for power in (2, 4)])
         for start in range(0, rows.shape[1], _STRIP):
@@ -125,7 +124,7 @@ class Moments:
             self.covariance[index, strip, start:].addmm_(rows[:, strip].T, rows[:, start:])
         if drift is not None:
             drift = drift * factors
-            self.cross[index].addmm_(rows.T, drift.mul_(drift_limit(drift)))
+            self.cross[index].addmm_(rows.T, drift.mul_(drift_limit(drift, counts)))
 
     def finish(self, ranks: Ranks) -> None:
         total = ranks.total(self._weights)[0].float()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from fp4mix.calibration.results import Sink
 from fp4mix.calibration.stream import Stream
 from fp4mix.models.loader import Loader
@@ -41,5 +43,7 @@ class Workbench:
     reference: Stream
     loader: Loader
     ranks: Ranks
-    # What a token counts for as evidence of the inputs that other text will bring.
+    # For each of its tokens, whether it may guide rounding.
+    counts: Tensor
+    # What such a token is worth as evidence of the inputs that other text will bring.
     token_worth: float

@@ -43,7 +43,8 @@ class Job:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.target.notes, *(self.samples.warnings if self.samples else ())]
+        of_data = [*self.samples.warnings, *self.samples.evidence.warnings] if self.samples else []
+        return [*self.target.notes, *of_data]
 
     @cached_property
     def source(self) -> SourceRecord:
