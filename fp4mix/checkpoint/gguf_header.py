@@ -34,6 +34,10 @@ _FIRST_READ = 1 << 20
 _FETCH_AGAIN = "Download or copy the file again."
 
 
+class UnknownTypeError(InputError):
+    type_id: int
+
+
 @dataclass(frozen=True)
 class Field:
     """A metadata value with its GGUF type. Strings are bytes, since a token need not be UTF-8."""
@@ -178,10 +182,12 @@ def _read_tensor(cursor: _Cursor) -> tuple[GgufTensor, int]:
     shape = tuple(cursor.count() for _ in range(dimensions))[::-1]
     type_id, offset = cursor.count(4), cursor.count()
     if type_id not in _BLOCKS:
-        raise InputError(
+        error = UnknownTypeError(
             f"{name} in {cursor.where} has ggml type {type_id}, a quantized type that fp4mix cannot read. "
             "Use the model's BF16 or F16 file."
         )
+        error.type_id = type_id
+        raise error
     if shape[-1] % _BLOCKS[type_id][0]:
         raise cursor.damaged(f"the rows of {name} do not hold whole blocks")
     return GgufTensor(name, type_id, shape), offset

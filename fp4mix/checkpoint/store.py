@@ -125,7 +125,7 @@ def _list_files(folder: Path) -> set[str]:
         for name in files:
             path = Path(parent, name)
             if not path.exists():
-                raise InputError(f"{path} is a link to nothing. Download the model again, or remove it.")
+                raise InputError(f"{path} is a link to nothing. Restore its target, or remove it.")
             if path.is_file():
                 found.add(path.relative_to(folder).as_posix())
     return found

@@ -28,7 +28,7 @@ def _pieces(checkpoint: Checkpoint, tensors: Iterable[StoredTensor]) -> Iterator
     for tensor in tensors:
         by_shard[tensor.file].append(tensor)
     for shard, own in by_shard.items():
-        with checkpoint.store.path(shard).open("rb", buffering=0) as file:
+        with checkpoint.store.path(shard).open("rb") as file:
             for tensor in own:
                 file.seek(tensor.offset)
                 for left in range(tensor.size, 0, -_PIECE_BYTES):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -11,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from fp4mix.checkpoint.gguf_file import GgufFile
-from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS
+from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS, UnknownTypeError
 from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs
@@ -39,8 +38,8 @@ def check_gguf(store: FileStore, name: str, variant: Variant | None, source: Mod
         file = GgufFile(store, name)
     except InputError as error:
         # Unless a manifest says that fp4mix wrote the file, a type without a decoder is no damage.
-        if variant is None and (found := re.search(r"has ggml type (\d+)", str(error))):
-            raise _unreadable(name, f"has tensors of {_type_name(int(found[1]))}") from None
+        if variant is None and isinstance(error, UnknownTypeError):
+            raise _unreadable(name, f"has tensors of {_type_name(error.type_id)}") from None
         return [str(error)]
     if (kind := file.header.text("general.type")) in ("adapter", "imatrix"):
         raise _unreadable(name, f"is an {kind}")
