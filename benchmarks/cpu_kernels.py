@@ -15,8 +15,8 @@ from measure import processor
 from ml_dtypes import bfloat16
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
-from fp4mix.quantize.formats import VLLM_FORMATS
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.kernels.magnitude import absolute_max
 
 # One matrix of a Bolt expert. There are enough of them not to stay in a core's cache.
 SHAPE = (2048, 1024)

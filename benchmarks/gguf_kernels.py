@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 
 ROWS, COLUMNS = 480, 2560
 

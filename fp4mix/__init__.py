@@ -43,7 +43,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fp4mix' has no attribute {name!r}")
-    from fp4mix.arguments import with_checked_arguments
+    from fp4mix.inputs.arguments import with_checked_arguments
 
     function = getattr(importlib.import_module(f"fp4mix.{_HOMES[name]}"), name)
     return globals().setdefault(name, with_checked_arguments(function))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from ml_dtypes import float4_e2m1fn, float8_e4m3fn
 
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from tests.support.matrices import awkward_matrix
 from tests.support.reference_codecs import nearest
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from ml_dtypes import bfloat16, float8_e4m3fn
 
-from fp4mix.quantize.formats import VLLM_FORMATS
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.kernels.magnitude import absolute_max
 from tests.support import reference_codecs as reference
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_importance, random_matrix
 
@@ -256,7 +256,7 @@ def test_search_is_as_good_as_the_reference_on_any_matrix(weight):
 
 
 def test_the_formats_import_without_numba_or_torch():
-    code = "import sys, fp4mix.quantize.formats; sys.exit(bool({'numba', 'torch'} & sys.modules.keys()))"
+    code = "import sys, fp4mix.quantize.formats.vllm; sys.exit(bool({'numba', 'torch'} & sys.modules.keys()))"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
 
 

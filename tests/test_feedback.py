@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from fp4mix.quantize import feedback_solver
-from fp4mix.quantize.feedback import Feedback, prepare_feedback
-from fp4mix.quantize.feedback_solver import solve
+from fp4mix.quantize import gptq as feedback_solver
+from fp4mix.quantize.covariance import Feedback, prepare_feedback
+from fp4mix.quantize.gptq import solve
 from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, FixedScales, Levels, SearchedScales
 from fp4mix.quantize.minifloat import E4M3_VALUES
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fp4mix.errors import InputError
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS, format_for_rows
-from fp4mix.quantize.ggml_scales import SCALE_OF_BYTE
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS, format_for_rows
+from fp4mix.quantize.formats.ggml_scales import SCALE_OF_BYTE
 
 ANSWERS = json.loads((Path(__file__).parent / "data" / "rocmfpx_answers.json").read_text())
 ROCMFPX = [name for name, each in GGUF_FORMATS.items() if each.needs_fork]
@@ -152,7 +152,7 @@ def test_a_group_that_calibration_never_saw_keeps_its_values(name):
 def test_error_feedback_lowers_the_output_error(name):
     import torch
 
-    from fp4mix.quantize.feedback import prepare_feedback
+    from fp4mix.quantize.covariance import prepare_feedback
 
     random = np.random.default_rng(3)
     inputs = random.normal(size=(4096, 32)) @ random.normal(size=(32, 256)) + random.normal(size=(4096, 256))

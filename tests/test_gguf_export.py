@@ -11,8 +11,8 @@ import pytest
 
 import fp4mix
 from fp4mix.checkpoint.gguf_file import GgufFile
-from fp4mix.checkpoint.gguf_imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.checkpoint.gguf_source import GgufStore
+from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError
 from fp4mix.export import encoding
 from fp4mix.export.sources import open_source

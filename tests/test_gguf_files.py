@@ -6,9 +6,9 @@ import gguf
 import numpy as np
 import pytest
 
-from fp4mix.checkpoint.gguf_header import read_gguf_header
-from fp4mix.checkpoint.gguf_imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
+from fp4mix.checkpoint.gguf import read_gguf_header
 from fp4mix.checkpoint.gguf_source import GgufStore, model_name
+from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError
 from fp4mix.export.sources import open_source
 from tests.support.gguf_samples import write_moe_source

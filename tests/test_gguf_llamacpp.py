@@ -10,11 +10,11 @@ from tokenizers import Tokenizer
 
 import fp4mix
 from fp4mix.checkpoint.gguf_file import GgufFile
-from fp4mix.checkpoint.gguf_imatrix import read_imatrix
 from fp4mix.checkpoint.gguf_source import GgufStore
+from fp4mix.checkpoint.imatrix import read_imatrix
 from fp4mix.export.sources import open_source
 from fp4mix.models.gguf_names import gguf_row_reader, gguf_slots
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 from tests.support import llamacpp
 from tests.support.gguf_samples import TEXT, TOKENIZER_KINDS, export_file, write_recipe, write_tokenizer
 from tests.support.tiny_models import build, reference_model

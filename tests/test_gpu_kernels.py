@@ -8,12 +8,12 @@ import pytest
 import torch
 from ml_dtypes import bfloat16
 
-from fp4mix.quantize import feedback_cpu
-from fp4mix.quantize.feedback import prepare_feedback
-from fp4mix.quantize.feedback_solver import Panel
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.covariance import prepare_feedback
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.gptq import Panel
 from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, Levels, SearchedScales
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.kernels import feedback_cpu
+from fp4mix.quantize.kernels.magnitude import absolute_max
 from fp4mix.quantize.minifloat import SEARCH_OFFSETS
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_importance, random_matrix
 
@@ -31,7 +31,7 @@ every_encoder = pytest.mark.parametrize(
 
 
 def check_encoder(name, rounding, weight, amax):
-    from fp4mix.quantize.gpu import decode_on, encode_on
+    from fp4mix.quantize.formats.on_gpu import decode_on, encode_on
 
     importance = random_importance(weight.shape[1]) if rounding == "weighted" else None
     options = {"search": rounding != "max", "importance": importance}
@@ -90,7 +90,7 @@ def panels(columns, group):
     ids=["nvfp4", "rocmfp4"],
 )
 def test_a_panel_with_searched_scales_gives_the_cpus_codes(levels, group, unit, lowest_code, candidates):
-    from fp4mix.quantize import feedback_gpu
+    from fp4mix.quantize.kernels import feedback_gpu
 
     here, there = panels(32 if INTERPRETED else 128, group)
     units = unit * torch.arange(1, len(here.weights) + 1)
@@ -107,7 +107,7 @@ def test_a_panel_with_searched_scales_gives_the_cpus_codes(levels, group, unit, 
     ("levels", "step"), [(E4M3_LEVELS, 1e-3), (Levels.integers(-32, 31), 4e-3)], ids=["fp8", "6-bit"]
 )
 def test_a_panel_with_fixed_scales_gives_the_cpus_codes(levels, step):
-    from fp4mix.quantize import feedback_gpu
+    from fp4mix.quantize.kernels import feedback_gpu
 
     here, there = panels(19 if INTERPRETED else 123, 1)
     generator = torch.Generator().manual_seed(1)
@@ -143,7 +143,7 @@ if not INTERPRETED:
         assert (solve_on("cuda") < 0.6 * output_error(plain)).all()
 
     def test_a_matrix_of_more_than_2_to_the_31_weights():
-        from fp4mix.quantize.gpu import encode_on
+        from fp4mix.quantize.formats.on_gpu import encode_on
 
         if torch.cuda.mem_get_info()[0] < 8 * 2**30:
             pytest.skip("needs 8 GiB of free GPU memory")

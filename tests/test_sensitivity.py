@@ -9,7 +9,7 @@ from fp4mix.calibration.samples import Samples
 from fp4mix.calibration.sensitivity import SensitivityPass
 from fp4mix.export.sources import open_source
 from fp4mix.progress import no_progress
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.budget import open_groups
 from fp4mix.recipes.schema import Recipe

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save, save_file
 
 from fp4mix import InputError, export_model, plan_export
-from fp4mix.checkpoint.header import lay_out, read_header
+from fp4mix.checkpoint.safetensors import lay_out, read_header
 from fp4mix.checkpoint.source import Checkpoint
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec

@@ -19,7 +19,7 @@ from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.blocks import Block, RoutedStep, State, Step
 from fp4mix.models.loader import Loader
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format, Rounding
 
 _HEAD_ROWS = 2048
 

@@ -17,7 +17,7 @@ from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.blocks import Step
 from fp4mix.models.weights import finite_magnitude
-from fp4mix.quantize.feedback import Feedback, prepare_feedback, prepare_importance
+from fp4mix.quantize.covariance import Feedback, prepare_feedback, prepare_importance
 from fp4mix.quantize.refit import fit_drift, shifted
 from fp4mix.recipes.plan import Entry
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.quantize.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format, Rounding
 from fp4mix.quantize.minifloat import scale_for
 
 _RUN_ELEMENTS = 1 << 18

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fp4mix.quantize.base import Parts
+from fp4mix.quantize.formats.base import Parts
 
 
 @dataclass(frozen=True)

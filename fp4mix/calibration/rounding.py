@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fp4mix.calibration.results import Piece
-from fp4mix.quantize.base import Format, Parts
-from fp4mix.quantize.feedback import Feedback
-from fp4mix.quantize.formats import VllmFormat
+from fp4mix.quantize.covariance import Feedback
+from fp4mix.quantize.formats.base import Format, Parts
+from fp4mix.quantize.formats.vllm import VllmFormat
 from fp4mix.recipes.plan import Entry
 
 
@@ -62,7 +62,7 @@ def decode_piece(entry: Entry, piece: Piece, device: torch.device) -> Tensor:
 
 def _search(number_format: Format, rows: Tensor, amax: float, importance: np.ndarray) -> Parts:
     if rows.is_cuda and isinstance(number_format, VllmFormat):
-        from fp4mix.quantize.gpu import encode_on
+        from fp4mix.quantize.formats.on_gpu import encode_on
 
         return encode_on(rows.device, number_format, rows, amax, search=True, importance=importance)
     return number_format.encode(rows.cpu().numpy(), amax, search=True, importance=importance)
@@ -70,7 +70,7 @@ def _search(number_format: Format, rows: Tensor, amax: float, importance: np.nda
 
 def _decode(number_format: Format, parts: Parts, device: torch.device) -> Tensor:
     if device.type == "cuda" and isinstance(number_format, VllmFormat):
-        from fp4mix.quantize.gpu import decode_on
+        from fp4mix.quantize.formats.on_gpu import decode_on
 
         return decode_on(device, number_format, parts)
     return torch.from_numpy(number_format.decode(parts)).to(device)

@@ -21,7 +21,7 @@ from fp4mix.calibration.stream import Stream
 from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.calibration.waves import Wave, load_waves
 from fp4mix.models.blocks import RoutedStep
-from fp4mix.quantize.feedback import Feedback, prepare_feedback, prepare_importance
+from fp4mix.quantize.covariance import Feedback, prepare_feedback, prepare_importance
 from fp4mix.quantize.refit import fit_drift, shifted
 
 # How many of an expert's own tokens the whole layer's statistics count as.

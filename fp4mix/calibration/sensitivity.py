@@ -26,15 +26,15 @@ from fp4mix.calibration.limits import MEASURED_TOKENS
 from fp4mix.calibration.samples import Samples
 from fp4mix.calibration.stream import Batch, Stream, is_intact, make_batches
 from fp4mix.errors import DamagedWeightsError
+from fp4mix.inputs.records import Record, replace_text
 from fp4mix.models.blocks import Block, State
 from fp4mix.models.loader import Loader
 from fp4mix.models.model import Model
 from fp4mix.models.steps import normalize
 from fp4mix.models.weights import Weight
 from fp4mix.progress import Progress
-from fp4mix.quantize.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format, Rounding
 from fp4mix.ranks import Ranks
-from fp4mix.records import Record, replace_text
 
 _log = logging.getLogger(__name__)
 

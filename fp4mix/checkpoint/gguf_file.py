@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from fp4mix.checkpoint.gguf_header import read_gguf_header
+from fp4mix.checkpoint.gguf import read_gguf_header
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import DTYPES, as_matrix
-from fp4mix.quantize.base import Parts
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS, GgmlFormat
+from fp4mix.quantize.formats.base import Parts
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS, GgmlFormat
 
 _FORMATS = {(each.type_id, each.has_global_scale): each for each in GGUF_FORMATS.values()}
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4mix.checkpoint.gguf_header import Field, read_gguf_header
+from fp4mix.checkpoint.gguf import Field, read_gguf_header
 from fp4mix.checkpoint.source import Checkpoint
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.checkpoint.tensors import StoredTensor

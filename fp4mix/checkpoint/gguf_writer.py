@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fp4mix.checkpoint.gguf_header import ARRAY, Field, GgufTensor, aligned
+from fp4mix.checkpoint.gguf import ARRAY, Field, GgufTensor, aligned
 from fp4mix.checkpoint.writer import FileLayout
 from fp4mix.errors import InputError
 

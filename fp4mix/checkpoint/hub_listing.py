@@ -16,7 +16,7 @@ from fp4mix.checkpoint.hub_errors import HubUnreachableError, hub_errors
 from fp4mix.checkpoint.side_files import has_tokenizer
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
-from fp4mix.records import replace_text
+from fp4mix.inputs.records import replace_text
 
 log = logging.getLogger(__name__)
 

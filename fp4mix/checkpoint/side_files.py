@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fp4mix.checkpoint.fp8_source import Fp8Checkpoint
-from fp4mix.checkpoint.header import LFS_POINTER, read_header
+from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.loaded_files import LOADED_FILE
+from fp4mix.checkpoint.safetensors import LFS_POINTER, read_header
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, PICKLE_SUFFIXES, Checkpoint
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from fp4mix.checkpoint.header import read_header
+from fp4mix.checkpoint.safetensors import read_header
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.checkpoint.tensors import DTYPES, StoredTensor, as_matrix
 from fp4mix.errors import Fp4mixError, InputError

@@ -26,8 +26,8 @@ from fp4mix.models.blocks import Block, Runner, Step
 from fp4mix.models.loader import Loader
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.activations import round_to_fp8
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.formats.activations import round_to_fp8
+from fp4mix.quantize.kernels.magnitude import absolute_max
 
 FINAL = "final"
 

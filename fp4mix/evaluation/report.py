@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from fp4mix.records import Record, parse_record, replace_text
+from fp4mix.inputs.records import Record, parse_record, replace_text
 
 REPORT_NAME = "fp4mix-report.json"
 REPORT_PAGE_NAME = "fp4mix-report.html"

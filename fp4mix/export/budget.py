@@ -14,12 +14,12 @@ from fp4mix.calibration.limits import MEASURED_TOKENS
 from fp4mix.errors import InputError
 from fp4mix.export.vllm_target import VllmTarget
 from fp4mix.inputs import format_size
+from fp4mix.inputs.records import Record
 from fp4mix.models.model import Model
 from fp4mix.recipes.budget import Choice, Group, open_groups, recipe_for
 from fp4mix.recipes.loading import dump_recipe
 from fp4mix.recipes.planning import plan_vllm
 from fp4mix.recipes.schema import KEEP, Recipe
-from fp4mix.records import Record
 
 RECIPE_NAME = "fp4mix-recipe.yaml"
 SENSITIVITY_NAME = "fp4mix-sensitivity.json"

@@ -11,7 +11,7 @@ from fp4mix.export.card_sections import METADATA, compose, refresh
 from fp4mix.export.card_text import card_sections
 from fp4mix.export.manifest import CARD_NAME, Manifest, read_manifest
 from fp4mix.inputs import read_text
-from fp4mix.records import replace_text
+from fp4mix.inputs.records import replace_text
 
 log = logging.getLogger(__name__)
 

@@ -137,7 +137,7 @@ def _serve(folder: Path, repo_id: str | None) -> list[str]:
 
 
 def _run_gguf(manifest: Manifest, repo_id: str | None) -> list[str]:
-    from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+    from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 
     builds: dict[str, list[str]] = {}
     for variant in manifest.variants:

@@ -15,7 +15,7 @@ from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
 from fp4mix.export.target import Target
 from fp4mix.machine import core_count
 from fp4mix.models.weights import Weight, finite_magnitude
-from fp4mix.quantize.formats import VllmFormat
+from fp4mix.quantize.formats.vllm import VllmFormat
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry
 
@@ -136,7 +136,7 @@ class Encoder:
         assert entry.format
         encode = entry.format.encode
         if self._gpu and isinstance(entry.format, VllmFormat):
-            from fp4mix.quantize.gpu import encode_on
+            from fp4mix.quantize.formats.on_gpu import encode_on
 
             encode = partial(encode_on, self._gpu, entry.format)
         search = self._target.plan.rounding != "max"

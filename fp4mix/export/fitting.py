@@ -12,10 +12,10 @@ from fp4mix.errors import DamagedWeightsError
 from fp4mix.export.budget import SENSITIVITY_NAME, BudgetTarget, Sensitivities, best_within
 from fp4mix.export.job import Job, digest
 from fp4mix.export.resources import check_resources
+from fp4mix.inputs.records import replace_text
 from fp4mix.progress import Progress
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.ranks import Ranks
-from fp4mix.records import replace_text
 
 _log = logging.getLogger(__name__)
 

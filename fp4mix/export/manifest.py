@@ -13,7 +13,7 @@ from pydantic import AfterValidator, Field
 
 from fp4mix.errors import InputError
 from fp4mix.evaluation.report import REPORT_NAME, REPORT_PAGE_NAME
-from fp4mix.records import Record, parse_record, replace_text
+from fp4mix.inputs.records import Record, parse_record, replace_text
 
 MANIFEST_NAME = "fp4mix-manifest.json"
 MANIFEST_VERSION = 1

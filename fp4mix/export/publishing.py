@@ -36,7 +36,7 @@ from fp4mix.export.manifest import (
 )
 from fp4mix.export.options import Overwrite
 from fp4mix.export.workspace import Workspace, locked
-from fp4mix.records import Record
+from fp4mix.inputs.records import Record
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from fp4mix.checkpoint.fp8_source import dequantized
+from fp4mix.checkpoint.fp8 import dequantized
 from fp4mix.checkpoint.gguf_source import holds_only_gguf, open_gguf_checkpoint, open_gguf_file
 from fp4mix.checkpoint.source import NUMBERED_SHARD, SINGLE_SHARD_NAME, open_checkpoint, open_store
 from fp4mix.errors import InputError

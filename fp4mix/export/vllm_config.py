@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import PureWindowsPath
 from typing import Any
 
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.recipes.plan import Plan
 
 # The release of ModelOpt whose format this is. vLLM refuses any other producer's name.

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fp4mix.checkpoint.header import lay_out
 from fp4mix.checkpoint.loaded_files import require_whole
 from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME
+from fp4mix.checkpoint.safetensors import lay_out
 from fp4mix.checkpoint.side_files import SideFiles, describe_gaps, find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME
 from fp4mix.checkpoint.store import FolderStore

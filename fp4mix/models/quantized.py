@@ -18,8 +18,8 @@ from fp4mix.models.describe import assign_roles
 from fp4mix.models.model import Model
 from fp4mix.models.shapes import meaning
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Parts
-from fp4mix.quantize.formats import VLLM_FORMATS, VllmFormat
+from fp4mix.quantize.formats.base import Parts
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS, VllmFormat
 
 FORMATS = {number_format.algorithm: number_format for number_format in VLLM_FORMATS.values()}
 _KNOWN = ", ".join(FORMATS)

@@ -11,7 +11,7 @@ import numpy as np
 
 from fp4mix.checkpoint.tensors import as_matrix
 from fp4mix.errors import DamagedWeightsError
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.kernels.magnitude import absolute_max
 
 # The axis along which vLLM shares a matrix among GPUs.
 Split = Literal["rows", "columns"]

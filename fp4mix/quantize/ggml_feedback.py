@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.base import Parts
-from fp4mix.quantize.feedback import Feedback
-from fp4mix.quantize.feedback_solver import solve
-from fp4mix.quantize.ggml_formats import as_columns, scaled_importance
-from fp4mix.quantize.ggml_layouts import Grid
-from fp4mix.quantize.ggml_scales import ByteScales
+from fp4mix.quantize.covariance import Feedback
+from fp4mix.quantize.formats.base import Parts
+from fp4mix.quantize.formats.ggml import as_columns, scaled_importance
+from fp4mix.quantize.formats.ggml_layouts import Grid
+from fp4mix.quantize.formats.ggml_scales import ByteScales
+from fp4mix.quantize.gptq import solve
 from fp4mix.quantize.grids import FixedScales, Levels, SearchedScales
 
 if TYPE_CHECKING:
-    from fp4mix.quantize.ggml_formats import BlockFormat
+    from fp4mix.quantize.formats.ggml import BlockFormat
 
 # The scale bytes to try, counted from the one that puts a group's largest weight on the top level.
 _COARSE_GRID_CANDIDATES = (0, -1, 1, -2, 2, -3, 3, -4, 4, 5, 6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.feedback import cholesky, typical_energy
+from fp4mix.quantize.covariance import cholesky, typical_energy
 
 # No row moves by more than this share of its length: adapters trained on the source have to keep working.
 LARGEST_SHIFT = 0.08

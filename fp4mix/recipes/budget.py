@@ -12,7 +12,7 @@ from fp4mix.errors import InputError
 from fp4mix.inputs import format_size
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.planning import plan_entry, why_unfit
 from fp4mix.recipes.schema import KEEP, Recipe, Rule

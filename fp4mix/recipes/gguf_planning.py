@@ -12,7 +12,7 @@ from fp4mix.errors import InputError
 from fp4mix.models.gguf_names import Slot, gguf_architecture, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS, GgmlFormat, format_for_rows
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS, GgmlFormat, format_for_rows
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.plan import Entry, Plan
 from fp4mix.recipes.schema import Recipe

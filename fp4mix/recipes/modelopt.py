@@ -19,7 +19,7 @@ from typing import Any
 from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Rounding
+from fp4mix.quantize.formats.base import Rounding
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
 
 _ROUNDINGS: dict[str, Rounding] = {

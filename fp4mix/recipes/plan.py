@@ -11,7 +11,7 @@ from typing import get_args
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format, Rounding
 from fp4mix.recipes.schema import Component, Recipe
 
 INPUT_SCALE = "input_scale"

@@ -10,8 +10,8 @@ from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.shapes import misfits
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.base import Format, PartSpecs
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.base import Format, PartSpecs
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan
 from fp4mix.recipes.schema import KEEP, Recipe

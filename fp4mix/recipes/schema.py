@@ -22,7 +22,7 @@ from pydantic import (
 
 from fp4mix.errors import InputError
 from fp4mix.inputs import Count, FieldError, parse_size, suggest
-from fp4mix.quantize.base import Rounding
+from fp4mix.quantize.formats.base import Rounding
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
 KEEP = "bf16"
@@ -267,10 +267,10 @@ class Recipe(_Section):
 
 def _format_names(target: Target) -> list[str]:
     if target == "gguf":
-        from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+        from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 
         return [*GGUF_FORMATS, KEEP]
-    from fp4mix.quantize.formats import VLLM_FORMATS
+    from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 
     return [*VLLM_FORMATS, KEEP]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-from fp4mix.checkpoint.header import read_header
 from fp4mix.checkpoint.loaded_files import damaged_files
+from fp4mix.checkpoint.safetensors import read_header
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, Checkpoint, read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import StoredTensor

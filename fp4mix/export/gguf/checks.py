@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
+from fp4mix.checkpoint.gguf import PLAIN_TYPE_IDS, UnknownTypeError
 from fp4mix.checkpoint.gguf_file import GgufFile
-from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS, UnknownTypeError
 from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs
@@ -20,8 +20,8 @@ from fp4mix.export.manifest import Variant
 from fp4mix.models.gguf_names import Slot, gguf_row_reader, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.models.weights import RowReader, Weight
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS, GgmlFormat
-from fp4mix.quantize.magnitude import absolute_max
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS, GgmlFormat
+from fp4mix.quantize.kernels.magnitude import absolute_max
 
 _RUN_ELEMENTS = 1 << 20
 # Three bits miss by about 0.3 of a matrix's norm. Zeros, shuffled rows or a doubled scale miss by 1 or more.

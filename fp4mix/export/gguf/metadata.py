@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from fp4mix.checkpoint.gguf_header import ARRAY, STRING, UINT32, Field, GgufTensor
+from fp4mix.checkpoint.gguf import ARRAY, STRING, UINT32, Field, GgufTensor
 from fp4mix.checkpoint.gguf_source import SUFFIX, GgufCheckpoint, model_name
 from fp4mix.checkpoint.gguf_writer import collected_metadata, gguf_package, new_writer
 from fp4mix.checkpoint.source import read_json
@@ -20,7 +20,7 @@ from fp4mix.export.gguf.tokenizer import add_tokenizer
 from fp4mix.export.manifest import CARD_NAME
 from fp4mix.models.gguf_names import gguf_architecture, gguf_slots
 from fp4mix.models.model import Model
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 from fp4mix.recipes.plan import Plan
 from fp4mix.recipes.schema import Recipe
 

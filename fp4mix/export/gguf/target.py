@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from fp4mix.calibration.results import Inputs, Piece
-from fp4mix.checkpoint.gguf_header import PLAIN_TYPE_IDS, STRING, UINT32, Field, GgufTensor
-from fp4mix.checkpoint.gguf_imatrix import Imatrix, encode_imatrix, read_imatrix
+from fp4mix.checkpoint.gguf import PLAIN_TYPE_IDS, STRING, UINT32, Field, GgufTensor
 from fp4mix.checkpoint.gguf_writer import lay_out_gguf
+from fp4mix.checkpoint.imatrix import Imatrix, encode_imatrix, read_imatrix
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import DTYPES
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
@@ -35,7 +35,7 @@ from fp4mix.export.gguf.tokenizer import tokenizer_files
 from fp4mix.export.manifest import CARD_NAME, SOURCE_CARD_NAME, read_manifest, record_file
 from fp4mix.export.target import Target
 from fp4mix.models.gguf_names import gguf_slots
-from fp4mix.quantize.ggml_formats import GgmlFormat
+from fp4mix.quantize.formats.ggml import GgmlFormat
 from fp4mix.recipes.plan import Entry, Plan
 
 _LEGAL = re.compile(r"(licen[sc]e|notice|copying|use_policy)[^/]*", re.IGNORECASE)

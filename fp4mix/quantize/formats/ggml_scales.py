@@ -12,7 +12,7 @@ from itertools import product
 
 import numpy as np
 
-from fp4mix.quantize.ggml_layouts import Grid
+from fp4mix.quantize.formats.ggml_layouts import Grid
 from fp4mix.quantize.minifloat import E4M3_VALUES
 
 # Half the E4M3 value of a scale byte. llama.cpp reads the bytes from 127 up as zero.
@@ -48,7 +48,7 @@ class Scales(ABC):
 
     def _free_lines(self, columns: np.ndarray, importance: np.ndarray, search: bool) -> Lines:
         """The lines that would be best if they could be stored exactly, as [blocks, groups, rows]."""
-        from fp4mix.quantize.ggml_kernels import fit_lines
+        from fp4mix.quantize.kernels.ggml import fit_lines
 
         low, high = self.grid.low, self.grid.high
         ends = [(low, high)]
@@ -62,7 +62,7 @@ class Scales(ABC):
         return steps.reshape(shape), shifts.reshape(shape)
 
     def _errors(self, columns: np.ndarray, importance: np.ndarray, lines: Lines) -> np.ndarray:
-        from fp4mix.quantize.ggml_kernels import measure_groups
+        from fp4mix.quantize.kernels.ggml import measure_groups
 
         errors = np.empty_like(lines[0])
         measure_groups(columns, importance, *lines, self.grid, errors)
@@ -73,7 +73,7 @@ class ByteScales(Scales):
     """A small float a group: ROCmFPX and NVFP4."""
 
     def fit(self, columns: np.ndarray, importance: np.ndarray, search: bool) -> np.ndarray:
-        from fp4mix.quantize.ggml_kernels import choose_scale_bytes
+        from fp4mix.quantize.kernels.ggml import choose_scale_bytes
 
         chosen = np.empty((len(columns) // self.group, columns.shape[1]), np.uint8)
         choose_scale_bytes(columns, importance, _RISING_SCALES, self.grid, search, chosen)
@@ -147,7 +147,7 @@ class NestedScales(Scales):
 
         The multiples are too coarse to hit a weight whose input dwarfs the others', and the units are not.
         """
-        from fp4mix.quantize.ggml_kernels import sum_groups
+        from fp4mix.quantize.kernels.ggml import sum_groups
 
         lines = _lines(*(multiples * units[:, :, None]).swapaxes(0, 1))
         sums = np.empty((6, *lines[0].shape), np.float32)

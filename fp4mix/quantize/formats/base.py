@@ -11,7 +11,7 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.feedback import Feedback
+    from fp4mix.quantize.covariance import Feedback
 
 Rounding = Literal["max", "search", "weighted", "gptq"]
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from fp4mix.quantize.base import Format, Parts, PartSpecs
-from fp4mix.quantize.magnitude import largest_magnitudes
+from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
+from fp4mix.quantize.kernels.magnitude import largest_magnitudes
 from fp4mix.quantize.minifloat import E4M3_MAX, scale_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.feedback import Feedback
+    from fp4mix.quantize.covariance import Feedback
 
 
 def fp8_parts(codes: np.ndarray, scale: np.ndarray) -> Parts:
@@ -57,7 +57,7 @@ class Fp8(Format):
     def encode(
         self, weight: np.ndarray, amax: float, *, search: bool = False, importance: np.ndarray | None = None
     ) -> Parts:
-        from fp4mix.quantize.cpu_kernels import encode_fp8
+        from fp4mix.quantize.kernels.cpu import encode_fp8
 
         if self.has_global_scale:
             scale = scale_for(amax, E4M3_MAX)
@@ -71,17 +71,17 @@ class Fp8(Format):
         return round_fp8(weights, amaxes if self.has_global_scale else None, feedback)
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        from fp4mix.quantize.cpu_kernels import decode_fp8
+        from fp4mix.quantize.kernels.cpu import decode_fp8
 
         return decode_fp8(*_codes_and_scales(parts))
 
     def squared_error(self, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> tuple[float, float]:
-        from fp4mix.quantize.cpu_kernels import fp8_error
+        from fp4mix.quantize.kernels.cpu import fp8_error
 
         return fp8_error(weight, *_codes_and_scales(parts)) or super().squared_error(weight, parts)
 
     def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
-        from fp4mix.quantize.activations import round_to_fp8
+        from fp4mix.quantize.formats.activations import round_to_fp8
 
         if input_scale is None:
             raise ValueError(f"{self.name} needs a calibrated input scale")
@@ -97,6 +97,6 @@ class Fp8Dynamic(Fp8):
     has_global_scale = False
 
     def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
-        from fp4mix.quantize.activations import round_tokens_to_fp8
+        from fp4mix.quantize.formats.activations import round_tokens_to_fp8
 
         return round_tokens_to_fp8(inputs)

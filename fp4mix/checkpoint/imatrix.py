@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fp4mix.checkpoint.gguf_header import (
+from fp4mix.checkpoint.gguf import (
     ARRAY,
     MAGIC,
     PLAIN_TYPE_IDS,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4mix.quantize.grids import E4M3_LEVELS, Levels, SearchedScales
-from fp4mix.quantize.lanes import (
+from fp4mix.quantize.kernels.simd import (
     WIDTH,
     from_bits,
     if_less,
@@ -27,7 +27,7 @@ from fp4mix.quantize.lanes import (
 from fp4mix.quantize.minifloat import HIGHEST_SCALE_CODE
 
 if TYPE_CHECKING:
-    from fp4mix.quantize.feedback_solver import Panel
+    from fp4mix.quantize.gptq import Panel
 
 # Fewer tiles of 16 rows than this take less time than starting a thread does.
 _TILES_PER_THREAD = 32

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fp4mix.quantize.lanes import (
+from fp4mix.quantize.kernels.simd import (
     WIDTH,
     if_less,
     inlined,

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.quantize import gpu_kernels
-from fp4mix.quantize.base import Format, Parts
-from fp4mix.quantize.fp8 import Fp8, fp8_parts, row_scales_for
+from fp4mix.quantize.formats.base import Format, Parts
+from fp4mix.quantize.formats.fp8 import Fp8, fp8_parts, row_scales_for
+from fp4mix.quantize.formats.nvfp4 import Nvfp4, global_scale_for, nvfp4_parts
+from fp4mix.quantize.kernels import gpu as gpu_kernels
 from fp4mix.quantize.minifloat import BLOCK, E4M3_MAX, relative_importance, scale_for
-from fp4mix.quantize.nvfp4 import Nvfp4, global_scale_for, nvfp4_parts
 
 
 def encode_on(

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from fp4mix.quantize.lanes import (
+from fp4mix.quantize.kernels.simd import (
     WIDTH,
     from_bits,
     if_less,

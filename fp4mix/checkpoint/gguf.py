@@ -12,7 +12,7 @@ from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import DTYPES
 from fp4mix.errors import InputError
 from fp4mix.inputs import format_size
-from fp4mix.quantize.ggml_formats import GGUF_FORMATS
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32

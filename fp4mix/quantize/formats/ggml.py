@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fp4mix.errors import InputError
-from fp4mix.quantize.base import Format, Parts, PartSpecs
-from fp4mix.quantize.ggml_layouts import (
+from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
+from fp4mix.quantize.formats.ggml_layouts import (
     INT8_LEVELS,
     Bits,
     Grid,
@@ -20,14 +20,14 @@ from fp4mix.quantize.ggml_layouts import (
     move_table,
     sign_and_magnitude,
 )
-from fp4mix.quantize.ggml_scales import ByteScales, HalfScales, NestedScales, Scales
-from fp4mix.quantize.magnitude import absolute_max
-from fp4mix.quantize.nvfp4 import global_scale_for
+from fp4mix.quantize.formats.ggml_scales import ByteScales, HalfScales, NestedScales, Scales
+from fp4mix.quantize.formats.nvfp4 import global_scale_for
+from fp4mix.quantize.kernels.magnitude import absolute_max
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.feedback import Feedback
+    from fp4mix.quantize.covariance import Feedback
 
 _LANES = 16
 # Rows encoded at once. A power of two would put every column in the same cache set.
@@ -103,7 +103,7 @@ class BlockFormat(GgmlFormat):
     def encode(
         self, weight: np.ndarray, amax: float, *, search: bool = False, importance: np.ndarray | None = None
     ) -> Parts:
-        from fp4mix.quantize.ggml_kernels import round_to_codes
+        from fp4mix.quantize.kernels.ggml import round_to_codes
 
         search = search or importance is not None
         weighting = scaled_importance(importance, weight.shape[1])
@@ -123,7 +123,7 @@ class BlockFormat(GgmlFormat):
         return round_blocks(self, weights, amaxes, feedback)
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        from fp4mix.quantize.ggml_kernels import codes_to_values
+        from fp4mix.quantize.kernels.ggml import codes_to_values
 
         packed = parts["weight"]
         values = np.empty((len(packed), packed.shape[1] // self.block_bytes * self.row_multiple), np.float32)
@@ -161,7 +161,7 @@ class BlockFormat(GgmlFormat):
 
     def pack(self, codes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
         """The stored bytes of each row, from codes [columns, rows] and the symbols of the scales."""
-        from fp4mix.quantize.ggml_kernels import move_bits
+        from fp4mix.quantize.kernels.ggml import move_bits
 
         rows = codes.shape[1]
         blocks = np.zeros((len(symbols), self.block_bytes, rows), np.uint8)
@@ -171,7 +171,7 @@ class BlockFormat(GgmlFormat):
 
     def unpack(self, packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The codes [columns, rows] and the symbols of the scales."""
-        from fp4mix.quantize.ggml_kernels import move_bits
+        from fp4mix.quantize.kernels.ggml import move_bits
 
         blocks = packed.T.copy().reshape(-1, self.block_bytes, len(packed))
         found = []
@@ -195,7 +195,7 @@ class ScaledBlockFormat(BlockFormat):
 
 def as_columns(values: np.ndarray) -> np.ndarray:
     """F32 rows as the kernels take them: transposed, and filled up with rows of zeros."""
-    from fp4mix.quantize.ggml_kernels import transpose
+    from fp4mix.quantize.kernels.ggml import transpose
 
     columns = np.zeros((values.shape[1], len(values) + -len(values) % _LANES), np.float32)
     transpose(np.require(values, requirements=["C", "W"]), columns)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import ml_dtypes
 import numpy as np
 
-from fp4mix.quantize.base import Format, Parts, PartSpecs
+from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
 from fp4mix.quantize.minifloat import BLOCK, E2M1_MAX, E4M3_MAX, scale_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.feedback import Feedback
+    from fp4mix.quantize.covariance import Feedback
 
 # A search goes up to six codes above the plain block scale, and 448 is six codes above 256.
 _LARGEST_PLAIN_SCALE_IN_SEARCH = 256.0
@@ -57,7 +57,7 @@ class Nvfp4(Format):
     def encode(
         self, weight: np.ndarray, amax: float, *, search: bool = False, importance: np.ndarray | None = None
     ) -> Parts:
-        from fp4mix.quantize.cpu_kernels import encode_nvfp4
+        from fp4mix.quantize.kernels.cpu import encode_nvfp4
 
         search = search or importance is not None
         global_scale = global_scale_for(amax, search)
@@ -69,12 +69,12 @@ class Nvfp4(Format):
         return round_nvfp4(weights, amaxes, feedback)
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
-        from fp4mix.quantize.cpu_kernels import decode_nvfp4
+        from fp4mix.quantize.kernels.cpu import decode_nvfp4
 
         return decode_nvfp4(*_codes_and_scale(parts))
 
     def squared_error(self, weight: np.ndarray, parts: Mapping[str, np.ndarray]) -> tuple[float, float]:
-        from fp4mix.quantize.cpu_kernels import nvfp4_error
+        from fp4mix.quantize.kernels.cpu import nvfp4_error
 
         return nvfp4_error(weight, *_codes_and_scale(parts)) or super().squared_error(weight, parts)
 
@@ -87,7 +87,7 @@ class Nvfp4W4A4(Nvfp4):
     input_range = E2M1_MAX * E4M3_MAX
 
     def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
-        from fp4mix.quantize.activations import round_to_nvfp4
+        from fp4mix.quantize.formats.activations import round_to_nvfp4
 
         if input_scale is None:
             raise ValueError(f"{self.name} needs a calibrated input scale")

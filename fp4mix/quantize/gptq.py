@@ -13,9 +13,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.feedback import Factors, Feedback
+from fp4mix.quantize.covariance import Factors, Feedback
 from fp4mix.quantize.grids import FixedScales, Levels, SearchedScales
-from fp4mix.quantize.lanes import WIDTH
+from fp4mix.quantize.kernels.simd import WIDTH
 from fp4mix.quantize.minifloat import E4M3_VALUES
 
 PANEL = 128
@@ -88,10 +88,10 @@ def solve(
 
 def _kernels(device: torch.device) -> PanelKernels:
     if device.type == "cuda":
-        from fp4mix.quantize import feedback_gpu
+        from fp4mix.quantize.kernels import feedback_gpu
 
         return feedback_gpu
-    from fp4mix.quantize import feedback_cpu
+    from fp4mix.quantize.kernels import feedback_cpu
 
     return feedback_cpu
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fp4mix.quantize.fp8 import Fp8, Fp8Dynamic
-from fp4mix.quantize.nvfp4 import Nvfp4, Nvfp4W4A4
+from fp4mix.quantize.formats.fp8 import Fp8, Fp8Dynamic
+from fp4mix.quantize.formats.nvfp4 import Nvfp4, Nvfp4W4A4
 
 VllmFormat = Nvfp4 | Fp8
 

@@ -1,0 +1,1 @@
+"""Compiled loops: numba on a CPU, Triton on a GPU."""
