@@ -24,8 +24,8 @@ from measure import measure
 from tokenizers import Tokenizer
 
 import fp4mix
-from fp4mix.calibration.samples import load_samples
-from fp4mix.export.sources import open_source
+from fp4mix.calibration.data.samples import load_samples
+from fp4mix.models.source import open_source
 from fp4mix.recipes.loading import load_recipe
 
 MODELS = {

@@ -14,13 +14,13 @@ import torch
 from tokenizers import Tokenizer
 
 import fp4mix
+from fp4mix.calibration.data.tokenizer import evaluation_chunks, load_tokenizer
 from fp4mix.calibration.devices import make_room
-from fp4mix.calibration.tokenizer import evaluation_chunks, load_tokenizer
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.evaluation.candidates import gguf_candidate
 from fp4mix.evaluation.scoring import score
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from fp4mix.ranks import Ranks
 
 LENGTH = 512

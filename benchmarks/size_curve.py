@@ -15,8 +15,8 @@ from pathlib import Path
 import yaml
 
 import fp4mix
-from fp4mix.export.sources import open_source
 from fp4mix.inputs import parse_size
+from fp4mix.models.source import open_source
 
 LINEARS = ["attention", "mlp", "experts", "shared_experts", "mamba", "latent"]
 

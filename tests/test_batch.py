@@ -144,7 +144,7 @@ def test_a_dry_run_plans_and_writes_nothing(hub, jobs, tmp_path):
 
 
 def test_jobs_with_one_source_and_data_calibrate_once(jobs, tiny, tmp_path, monkeypatch):
-    from fp4mix.calibration.passes import CalibrationPass
+    from fp4mix.calibration.calibrate import CalibrationPass
 
     passes, step = set(), CalibrationPass.run
     monkeypatch.setattr(CalibrationPass, "run", lambda self, stage: (passes.add(self), step(self, stage)))

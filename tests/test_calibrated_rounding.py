@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4mix import export_model
-from fp4mix.calibration.passes import CalibrationPass
+from fp4mix.calibration.calibrate import CalibrationPass
 from fp4mix.errors import InputError
 from fp4mix.quantize import refit
 from tests.support.bolt_headers import block_settings

@@ -9,8 +9,8 @@ import transformers
 from PIL import Image
 
 import fp4mix
-from fp4mix.calibration.images import ImageEmbedder
-from fp4mix.calibration.samples import load_samples
+from fp4mix.calibration.data.images import ImageEmbedder
+from fp4mix.calibration.data.samples import load_samples
 from fp4mix.checkpoint.source import open_checkpoint, open_store
 from fp4mix.errors import InputError
 from fp4mix.recipes.schema import CalibrationSettings

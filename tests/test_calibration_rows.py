@@ -14,8 +14,8 @@ import pyarrow.parquet
 import pytest
 
 import fp4mix
-from fp4mix.calibration.rows import read_row
-from fp4mix.calibration.samples import load_samples
+from fp4mix.calibration.data.rows import read_row
+from fp4mix.calibration.data.samples import load_samples
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.cli import run
 from fp4mix.errors import InputError

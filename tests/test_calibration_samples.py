@@ -12,12 +12,12 @@ import tokenizers
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fp4mix.calibration import samples, text_records
-from fp4mix.calibration.data_files import read_records
-from fp4mix.calibration.rows import read_row
-from fp4mix.calibration.samples import load_samples
-from fp4mix.calibration.selection import cut, interleave
-from fp4mix.calibration.tokenizer import evaluation_chunks, load_tokenizer
+from fp4mix.calibration.data import samples, text_records
+from fp4mix.calibration.data.files import read_records
+from fp4mix.calibration.data.rows import read_row
+from fp4mix.calibration.data.samples import load_samples
+from fp4mix.calibration.data.selection import cut, interleave
+from fp4mix.calibration.data.tokenizer import evaluation_chunks, load_tokenizer
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
 from fp4mix.recipes.schema import CalibrationSettings

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fp4mix.calibration.encoder import Sample
-from fp4mix.calibration.evidence import COUNTS, weigh_evidence
+from fp4mix.calibration.data.encoder import Sample
+from fp4mix.calibration.data.evidence import COUNTS, weigh_evidence
 
 TEXT = np.random.default_rng(0).permutation(np.arange(10, 4106)).reshape(32, 128).tolist()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4mix import export_model
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from tests.support.decode import read_tensors
 from tests.support.exports import SAMPLES, write_recipe, write_samples
 

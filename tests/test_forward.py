@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from fp4mix import InputError, evaluate_checkpoint, export_model
-from fp4mix.calibration import arrays, devices
+from fp4mix.calibration import devices
 from fp4mix.models.describe import FAMILIES
+from fp4mix.network import pool as arrays
 from tests.support.decode import read_tensors
 from tests.support.exports import SAMPLES, contents, copy_of, edit_json, write_recipe, write_samples
 from tests.support.plain_eval import cut, log_probabilities
@@ -216,7 +217,7 @@ def test_a_budgets_gradient_passes_from_one_mamba_segment_to_the_last(tiny, tmp_
         return [kld for group, klds in measured.items() if "layers.0." in group for kld in klds.values()]
 
     whole = first_layers_sensitivities("whole")
-    monkeypatch.setattr("fp4mix.models.runners.nemotron_h._SEGMENT_TOKENS", 16)
+    monkeypatch.setattr("fp4mix.network.runners.nemotron_h._SEGMENT_TOKENS", 16)
     assert whole and first_layers_sensitivities("cut") == pytest.approx(whole, rel=1e-3)
 
 

@@ -12,7 +12,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2, float8_e8m0fnu
 from fp4mix import evaluate_checkpoint, export_model, plan_export, verify_checkpoint
 from fp4mix.cli import run
 from fp4mix.errors import InputError
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from tests.support.decode import read_tensors
 from tests.support.exports import edit_json, write_recipe, write_samples
 

@@ -15,7 +15,7 @@ from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError
 from fp4mix.export import encoding
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from tests.support.decode import read_tensors
 from tests.support.gguf_samples import TEXT, export_file, write_moe_source, write_recipe
 from tests.support.tiny_models import build

@@ -10,7 +10,7 @@ from fp4mix.checkpoint.gguf import read_gguf_header
 from fp4mix.checkpoint.gguf_source import GgufStore, model_name
 from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from tests.support.gguf_samples import write_moe_source
 
 MEANS = np.float32([[1, 2, 4], [0, 0, 0]])

@@ -12,8 +12,8 @@ import fp4mix
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.checkpoint.imatrix import read_imatrix
-from fp4mix.export.sources import open_source
-from fp4mix.models.gguf_names import gguf_row_reader, gguf_slots
+from fp4mix.models.gguf import gguf_row_reader, gguf_slots
+from fp4mix.models.source import open_source
 from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 from tests.support import llamacpp
 from tests.support.gguf_samples import TEXT, TOKENIZER_KINDS, export_file, write_recipe, write_tokenizer

@@ -4,7 +4,7 @@ import pytest
 
 import fp4mix
 from fp4mix.errors import InputError
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from fp4mix.recipes.gguf_planning import plan_gguf
 from fp4mix.recipes.loading import load_recipe
 from tests.support import bolt_headers, layouts, tiny_configs

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.measure import measure
 from fp4mix import Fp4mixError, InputError, export_model, machine, plan_export
-from fp4mix.calibration.arrays import Room
-from fp4mix.calibration.stream import Stream, make_batches
 from fp4mix.export import resources
+from fp4mix.network.pool import Room
+from fp4mix.network.stream import Stream, make_batches
 from tests.support.exports import as_flags, write_recipe, write_samples
 
 CPU = torch.device("cpu")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from fp4mix.calibration.encoder import Sample
-from fp4mix.calibration.samples import Samples
+from fp4mix.calibration.data.encoder import Sample
+from fp4mix.calibration.data.samples import Samples
 from fp4mix.calibration.sensitivity import SensitivityPass
-from fp4mix.export.sources import open_source
+from fp4mix.models.source import open_source
 from fp4mix.progress import no_progress
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.ranks import Ranks

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from fp4mix.calibration.rows import Records
+from fp4mix.calibration.data.rows import Records
 
 _BATCH_ROWS = 64
 

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fp4mix.calibration.forward import read_routing, run_block
-from fp4mix.calibration.limits import EXPERT_TOKENS
 from fp4mix.calibration.meters import Meter, input_losses
-from fp4mix.calibration.stream import Batch, Stream
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.models.blocks import Block, RoutedStep, State, Step
-from fp4mix.models.loader import Loader
 from fp4mix.models.weights import Weight
+from fp4mix.network.forward import read_routing, run_block
+from fp4mix.network.layers import Block, RoutedStep, State, Step
+from fp4mix.network.limits import EXPERT_TOKENS
+from fp4mix.network.loader import Loader
+from fp4mix.network.stream import Batch, Stream
 from fp4mix.quantize.formats.base import Format, Rounding
 
 _HEAD_ROWS = 2048

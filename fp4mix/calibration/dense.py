@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from fp4mix.calibration.results import Piece
 from fp4mix.calibration.rounding import Matrices, decode_piece, round_matrices
 from fp4mix.calibration.statistics import Moments, Observations
-from fp4mix.calibration.stream import Stream
 from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.models.blocks import Step
 from fp4mix.models.weights import finite_magnitude
+from fp4mix.network.layers import Step
+from fp4mix.network.stream import Stream
 from fp4mix.quantize.covariance import Feedback, prepare_feedback, prepare_importance
 from fp4mix.quantize.refit import fit_drift, shifted
 from fp4mix.recipes.plan import Entry

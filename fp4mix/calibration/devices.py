@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from fp4mix.calibration.arrays import Room
-from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
 from fp4mix.errors import InputError
+from fp4mix.network.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
+from fp4mix.network.pool import Room
 
 _GPU_ACTIVATION_SHARE = 0.4
 

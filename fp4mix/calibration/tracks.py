@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fp4mix.calibration.results import Sink
-from fp4mix.calibration.stream import Stream
-from fp4mix.models.loader import Loader
+from fp4mix.network.loader import Loader
+from fp4mix.network.stream import Stream
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry, Plan
 

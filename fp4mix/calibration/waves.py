@@ -9,10 +9,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.forward import EXPERT_TOKENS, Routing
 from fp4mix.calibration.tracks import Track, Workbench
-from fp4mix.models.blocks import Expert, RoutedStep
 from fp4mix.models.weights import Weight
+from fp4mix.network.forward import EXPERT_TOKENS, Routing
+from fp4mix.network.layers import Expert, RoutedStep
 
 # The most numbers that a wave's weights and covariances may have. Solving takes about five times that.
 _CPU_NUMBERS, _GPU_NUMBERS = 1 << 24, 1 << 29

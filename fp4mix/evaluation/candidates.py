@@ -16,7 +16,7 @@ from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
 from fp4mix.checkpoint.source import open_checkpoint
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
-from fp4mix.models.gguf_names import gguf_row_reader
+from fp4mix.models.gguf import gguf_row_reader
 from fp4mix.models.model import Model
 from fp4mix.models.quantized import QuantizedModel, describe_quantized, refuse_other_formats
 from fp4mix.models.weights import RowReader, Weight

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.arrays import TokenArray
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.models.blocks import Runner
-from fp4mix.models.loader import Loader
+from fp4mix.network.layers import Runner
+from fp4mix.network.loader import Loader
+from fp4mix.network.pool import TokenArray
 
 # What is measured at a position.
 MEASURES = KLD, SAME_TOP, LOSS, SOURCE_LOSS = range(4)

@@ -16,16 +16,16 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from fp4mix.calibration.arrays import Room
-from fp4mix.calibration.forward import embed, empty_stream, run_block
-from fp4mix.calibration.stream import Stream, is_intact
 from fp4mix.errors import InputError
 from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
-from fp4mix.models.attention import tap_cache
-from fp4mix.models.blocks import Block, Runner, Step
-from fp4mix.models.loader import Loader
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
+from fp4mix.network.attention import tap_cache
+from fp4mix.network.forward import embed, empty_stream, run_block
+from fp4mix.network.layers import Block, Runner, Step
+from fp4mix.network.loader import Loader
+from fp4mix.network.pool import Room
+from fp4mix.network.stream import Stream, is_intact
 from fp4mix.quantize.formats.activations import round_to_fp8
 from fp4mix.quantize.kernels.magnitude import absolute_max
 

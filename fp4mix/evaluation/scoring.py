@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fp4mix.calibration.arrays import Room
 from fp4mix.errors import Fp4mixError
 from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
 from fp4mix.evaluation.divergence import KLD, LOSS, MEASURES, SAME_TOP, SOURCE_LOSS, Head, measure
@@ -22,9 +21,10 @@ from fp4mix.evaluation.final_states import (
     scored_positions,
     source_states,
 )
-from fp4mix.models.blocks import Runner
-from fp4mix.models.loader import Loader
 from fp4mix.models.model import Model
+from fp4mix.network.layers import Runner
+from fp4mix.network.loader import Loader
+from fp4mix.network.pool import Room
 from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import Ranks
 

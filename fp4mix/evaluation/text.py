@@ -6,8 +6,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp4mix.calibration.data_files import kind_of
-from fp4mix.calibration.text_records import starts_with_json_rows
+from fp4mix.calibration.data.files import kind_of
+from fp4mix.calibration.data.text_records import starts_with_json_rows
 from fp4mix.errors import InputError
 from fp4mix.inputs import read_text
 

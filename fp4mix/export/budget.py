@@ -10,12 +10,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fp4mix.calibration.limits import MEASURED_TOKENS
 from fp4mix.errors import InputError
 from fp4mix.export.vllm_target import VllmTarget
 from fp4mix.inputs import format_size
 from fp4mix.inputs.records import Record
 from fp4mix.models.model import Model
+from fp4mix.network.limits import MEASURED_TOKENS
 from fp4mix.recipes.budget import Choice, Group, open_groups, recipe_for
 from fp4mix.recipes.loading import dump_recipe
 from fp4mix.recipes.planning import plan_vllm

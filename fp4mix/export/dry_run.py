@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from fp4mix.export.options import PlanOptions
 from fp4mix.export.planner import make_target, resolve_recipe
 from fp4mix.export.resources import estimate_needs
-from fp4mix.export.sources import open_source
 from fp4mix.models.model import Model
+from fp4mix.models.source import open_source
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _describe(model: Model, checked: PlanOptions) -> PlanResult:
     plan = target.plan
     lengths = []
     if plan.calibrated:
-        from fp4mix.calibration.samples import sample_lengths
+        from fp4mix.calibration.data.samples import sample_lengths
 
         lengths = sample_lengths(plan.recipe.calibration, model.checkpoint.store, model.checkpoint.config)
     needs = estimate_needs(target, sum(lengths), longest=max(lengths, default=None))

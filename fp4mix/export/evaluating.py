@@ -22,8 +22,8 @@ from fp4mix.export.card import record_quality
 from fp4mix.export.manifest import Manifest
 from fp4mix.export.options import DeviceName, Options
 from fp4mix.export.outputs import find_manifest, find_variants, open_output, source_revision
-from fp4mix.export.sources import open_source
 from fp4mix.models.model import Model
+from fp4mix.models.source import open_source
 from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import join_ranks
 from fp4mix.recipes.schema import MAX_SEQ_LEN
@@ -141,7 +141,7 @@ def check_runnable(model: Model) -> None:
 
 
 def cut_text(text: EvalText, model: Model, options: EvalOptions) -> np.ndarray:
-    from fp4mix.calibration.tokenizer import evaluation_chunks, load_tokenizer
+    from fp4mix.calibration.data.tokenizer import evaluation_chunks, load_tokenizer
 
     checkpoint, positions = model.checkpoint, model.text_config.get("max_position_embeddings")
     if isinstance(positions, int) and options.chunk_tokens > positions:

@@ -16,14 +16,14 @@ from fp4mix.export.destination import check_destination, check_place, holds_vari
 from fp4mix.export.manifest import SourceRecord
 from fp4mix.export.options import ExportOptions
 from fp4mix.export.planner import make_target, resolve_recipe
-from fp4mix.export.sources import open_source
 from fp4mix.export.target import Target
 from fp4mix.models.model import Model
+from fp4mix.models.source import open_source
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Plan
 
 if TYPE_CHECKING:
-    from fp4mix.calibration.samples import Samples
+    from fp4mix.calibration.data.samples import Samples
 
 _CHOICE = "choice of formats"
 
@@ -132,8 +132,8 @@ def _prepare_calibration(plan: Plan, options: ExportOptions, ranks: Ranks) -> Sa
     choose_device(options.device)
     if not plan.calibrated:
         return None
-    from fp4mix.calibration.passes import rehearse
-    from fp4mix.calibration.samples import load_samples
+    from fp4mix.calibration.calibrate import rehearse
+    from fp4mix.calibration.data.samples import load_samples
 
     checkpoint = plan.model.checkpoint
     rehearse(plan)

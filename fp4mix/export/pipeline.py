@@ -21,7 +21,7 @@ from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import Ranks
 
 if TYPE_CHECKING:
-    from fp4mix.calibration.passes import CalibrationPass
+    from fp4mix.calibration.calibrate import CalibrationPass
 
 T = TypeVar("T")
 
@@ -119,8 +119,8 @@ def _start_calibration(
     runs: Sequence[RunningJob], ranks: Ranks
 ) -> tuple[CalibrationPass, Callable[[RunningJob, int, bool], None]]:
     """The pass, at the runs' first stage, and a function that saves a run's activations."""
+    from fp4mix.calibration.calibrate import CalibrationPass
     from fp4mix.calibration.devices import choose_device
-    from fp4mix.calibration.passes import CalibrationPass
     from fp4mix.calibration.tracks import Track
 
     def has_failed(run: RunningJob) -> bool:

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fp4mix.calibration.limits import CPU_ACTIVATION_BYTES, EXPERT_TOKENS, cpu_batch_tokens
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
 from fp4mix.export.encoding import thread_count
@@ -17,7 +16,8 @@ from fp4mix.export.target import Target
 from fp4mix.export.workspace import Workspace
 from fp4mix.inputs import format_size
 from fp4mix.machine import memory_limit
-from fp4mix.models.family import Config
+from fp4mix.models.families.base import Config
+from fp4mix.network.limits import CPU_ACTIVATION_BYTES, EXPERT_TOKENS, cpu_batch_tokens
 from fp4mix.recipes.plan import Entry, Plan
 
 _MIB = 1 << 20

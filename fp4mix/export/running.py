@@ -75,7 +75,7 @@ class RunningJob:
         done = ranks.from_leader(self._read_progress)
         ranks.from_leader(lambda: check_resources([*beside, job], ranks.count))
         if job.samples and 0 < done < len(job.plan.stages):
-            from fp4mix.calibration.passes import can_resume
+            from fp4mix.calibration.calibrate import can_resume
 
             if not all(ranks.from_all(lambda: can_resume(job.plan, self.streams(done)))):
                 ranks.from_leader(self._refuse_another_launch)

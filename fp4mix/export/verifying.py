@@ -14,8 +14,8 @@ from fp4mix.export.checks.files import check_hashes
 from fp4mix.export.checks.findings import Findings
 from fp4mix.export.manifest import MANIFEST_NAME, Manifest
 from fp4mix.export.outputs import find_manifest, find_variants, open_output, source_revision
-from fp4mix.export.sources import open_source
 from fp4mix.inputs.records import NewerVersionError
+from fp4mix.models.source import open_source
 from fp4mix.progress import Progress, no_progress
 
 

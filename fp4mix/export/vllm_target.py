@@ -21,7 +21,7 @@ from fp4mix.export.manifest import CARD_NAME, MANIFEST_NAME, SOURCE_CARD_NAME, U
 from fp4mix.export.serve_command import PARSER_FILE, serve_command
 from fp4mix.export.target import Target
 from fp4mix.export.vllm_config import build_configs, without_origin_path
-from fp4mix.models import nemotron_h
+from fp4mix.models.families import nemotron_h
 from fp4mix.recipes.plan import Plan
 
 _PARSER_SOURCE = Path(__file__).parent.parent / "parsers" / PARSER_FILE

@@ -10,8 +10,8 @@ from dataclasses import replace
 from fp4mix.checkpoint.source import CONFIG_NAME, Checkpoint
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, TensorSpec
 from fp4mix.errors import InputError
-from fp4mix.models import gemma4, llama, moe, nemotron_h, unknown
-from fp4mix.models.family import NOT_LINEAR, Config, Family, Stack
+from fp4mix.models.families import gemma4, llama, moe, nemotron_h, unknown
+from fp4mix.models.families.base import NOT_LINEAR, Config, Family, Stack
 from fp4mix.models.model import Model
 from fp4mix.models.shapes import missing_tensors
 from fp4mix.models.weights import Weight

@@ -9,8 +9,8 @@ from dataclasses import replace
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.errors import InputError
-from fp4mix.models.family import Family
-from fp4mix.models.gguf_names import why_unquantized
+from fp4mix.models.families.base import Family
+from fp4mix.models.gguf import why_unquantized
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 

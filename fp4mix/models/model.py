@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from fp4mix.checkpoint.source import Checkpoint
-from fp4mix.models.family import Config, Family
+from fp4mix.models.families.base import Config, Family
 from fp4mix.models.weights import Weight
 
 

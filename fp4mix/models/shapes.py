@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from fp4mix.models import gemma4, nemotron_h, unknown
-from fp4mix.models.family import Config
+from fp4mix.models.families import gemma4, nemotron_h, unknown
+from fp4mix.models.families.base import Config
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 from fp4mix.models.describe import FAMILIES
-from fp4mix.models.family import Config
+from fp4mix.models.families.base import Config
 
 # torch.compile, activation checkpointing and FSDP wrap a module at any depth.
 _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec, as_matrix
 from fp4mix.errors import InputError
-from fp4mix.models.gguf_names import Slot, gguf_architecture, gguf_slots
+from fp4mix.models.gguf import Slot, gguf_architecture, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.formats.ggml import GGUF_FORMATS, GgmlFormat, format_for_rows

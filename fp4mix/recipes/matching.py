@@ -10,8 +10,8 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from fp4mix.errors import InputError
-from fp4mix.models.family import NOT_LINEAR
-from fp4mix.models.unknown import UNKNOWN_STACK
+from fp4mix.models.families.base import NOT_LINEAR
+from fp4mix.models.families.unknown import UNKNOWN_STACK
 from fp4mix.models.weights import Weight
 from fp4mix.recipes.layers import parse_layers, parse_spans
 from fp4mix.recipes.schema import KEEP, Recipe, Rule

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fp4mix.calibration.image_inputs import image_layout
-from fp4mix.calibration.samples import load_samples
+from fp4mix.calibration.data.image_inputs import image_layout
+from fp4mix.calibration.data.samples import load_samples
 from fp4mix.checkpoint.source import open_checkpoint, open_store
 from fp4mix.recipes.schema import CalibrationSettings
 from tests.support.bolt_headers import bolt_config

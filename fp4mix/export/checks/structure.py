@@ -9,7 +9,7 @@ from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME, MIXED, QuantCon
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES
 from fp4mix.export.checks.findings import Findings
-from fp4mix.models import unknown
+from fp4mix.models.families import unknown
 from fp4mix.models.quantized import SCALE_PARTS, QuantizedModel
 from fp4mix.models.shapes import misfits, missing_tensors
 from fp4mix.models.weights import Weight

@@ -11,7 +11,7 @@ import numpy as np
 from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.errors import InputError
-from fp4mix.models.gguf_names import USE_CONVERTER, gguf_slots, llama_head_size
+from fp4mix.models.gguf import USE_CONVERTER, gguf_slots, llama_head_size
 from fp4mix.models.model import Model
 
 # Tensors that the source does not have, by name.

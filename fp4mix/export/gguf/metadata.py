@@ -18,7 +18,7 @@ from fp4mix.export.card_metadata import inherited_metadata
 from fp4mix.export.gguf.architectures import Constants, add_architecture
 from fp4mix.export.gguf.tokenizer import add_tokenizer
 from fp4mix.export.manifest import CARD_NAME
-from fp4mix.models.gguf_names import gguf_architecture, gguf_slots
+from fp4mix.models.gguf import gguf_architecture, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 from fp4mix.recipes.plan import Plan

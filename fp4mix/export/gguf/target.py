@@ -34,7 +34,7 @@ from fp4mix.export.gguf.metadata import (
 from fp4mix.export.gguf.tokenizer import tokenizer_files
 from fp4mix.export.manifest import CARD_NAME, SOURCE_CARD_NAME, read_manifest, record_file
 from fp4mix.export.target import Target
-from fp4mix.models.gguf_names import gguf_slots
+from fp4mix.models.gguf import gguf_slots
 from fp4mix.quantize.formats.ggml import GgmlFormat
 from fp4mix.recipes.plan import Entry, Plan
 

@@ -19,7 +19,7 @@ from fp4mix.checkpoint.source import CONFIG_NAME, read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
 from fp4mix.export.gguf.added_tokens import SETTINGS_NAME, added_tokens, read_settings
-from fp4mix.models.gguf_names import USE_CONVERTER
+from fp4mix.models.gguf import USE_CONVERTER
 
 _TOKENIZER = "tokenizer.json"
 _SETTINGS = re.compile(

@@ -1,0 +1,1 @@
+"""Runs a model a layer at a time. It knows no plans or formats."""
