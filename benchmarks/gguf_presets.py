@@ -19,7 +19,7 @@ from fp4mix.calibration.devices import make_room
 from fp4mix.checkpoint.gguf_file import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.evaluation.candidates import gguf_candidate
-from fp4mix.evaluation.scoring import score
+from fp4mix.evaluation.kld import score
 from fp4mix.models.source import open_source
 from fp4mix.ranks import Ranks
 

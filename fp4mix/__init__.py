@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from fp4mix.errors import Fp4mixError, InputError
 
 if TYPE_CHECKING:
-    from fp4mix.export.batch import run_batch
-    from fp4mix.export.dry_run import plan_export
-    from fp4mix.export.evaluating import evaluate_checkpoint
+    from fp4mix.batch.run import run_batch
+    from fp4mix.evaluation.run import evaluate_checkpoint
     from fp4mix.export.exporting import export_model
-    from fp4mix.export.upload import upload_checkpoint
-    from fp4mix.export.verifying import verify_checkpoint
+    from fp4mix.export.plan import plan_export
     from fp4mix.recipes.loading import list_recipes
+    from fp4mix.upload.run import upload_checkpoint
+    from fp4mix.verify.run import verify_checkpoint
 
 __all__ = [
     "Fp4mixError",
@@ -30,13 +30,13 @@ __all__ = [
 
 # Imported on first use, so that each command pays only for its own.
 _HOMES = {
-    "evaluate_checkpoint": "export.evaluating",
+    "evaluate_checkpoint": "evaluation.run",
     "export_model": "export.exporting",
     "list_recipes": "recipes.loading",
-    "plan_export": "export.dry_run",
-    "run_batch": "export.batch",
-    "upload_checkpoint": "export.upload",
-    "verify_checkpoint": "export.verifying",
+    "plan_export": "export.plan",
+    "run_batch": "batch.run",
+    "upload_checkpoint": "upload.run",
+    "verify_checkpoint": "verify.run",
 }
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import fp4mix
 from fp4mix import InputError
+from fp4mix.batch.job_list import read_job_list
 from fp4mix.cli import run
-from fp4mix.export.job_list import read_job_list
 from fp4mix.ranks import join_ranks
 from tests.support.exports import write_recipe
 

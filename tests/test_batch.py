@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard, snapshot_download
 
 from fp4mix import InputError, export_model, plan_export, run_batch, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.export.running import RunningJob
+from fp4mix.export.stage import RunningJob
 from tests.support.exports import contents, write_recipe, write_samples
 from tests.support.hub_server import READ_TOKEN, is_large
 
@@ -168,7 +168,7 @@ def test_a_gate_blocks_its_upload_and_figures_are_measured_once(hub, jobs, tmp_p
     assert f"{first.jobs[0].kld:.4f}" in hub.repos["acme/a"].files["README.md"].decode()
     assert first.jobs[1].same_top < 1
     with monkeypatch.context() as patch:
-        patch.setattr("fp4mix.export.batch.evaluate_checkpoint", None)
+        patch.setattr("fp4mix.batch.run.evaluate_checkpoint", None)
         entries[1] |= {"max_kld": 10, "min_same_top": 1}
         assert "under min_same_top" in run_batch(jobs(*entries, eval=EVAL)).jobs[1].error
         del entries[1]["min_same_top"]

@@ -5,9 +5,9 @@ import yaml
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from fp4mix.evaluation.report import Report, read_report, write_report
-from fp4mix.export.card import record_quality, write_card
-from fp4mix.export.manifest import CalibrationRecord, record_bytes, write_manifest
+from fp4mix.output.card import record_quality, write_card
+from fp4mix.output.manifest import CalibrationRecord, record_bytes, write_manifest
+from fp4mix.output.report import Report, read_report, write_report
 from tests.support.sample_records import manifest, quality, variant, variant_report
 
 SOURCE_CARD = """\ufeff---\r

@@ -14,7 +14,7 @@ from fp4mix import InputError, evaluate_checkpoint, export_model, verify_checkpo
 from fp4mix.calibration import devices
 from fp4mix.cli import run
 from fp4mix.evaluation import divergence, final_states, text
-from fp4mix.evaluation.report import read_report
+from fp4mix.output.report import read_report
 from tests.support.bolt_headers import block_settings
 from tests.support.damage import edit_tensors, remove, replace, set_byte, unhashed_copy
 from tests.support.exports import as_flags, contents, write_recipe, write_samples

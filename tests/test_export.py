@@ -14,8 +14,8 @@ from fp4mix.cli import run
 from fp4mix.export import encoding, resources
 from fp4mix.export.job import prepare
 from fp4mix.export.options import ExportOptions
-from fp4mix.export.pipeline import run_jobs
-from fp4mix.export.vllm_target import VllmTarget
+from fp4mix.export.run import run_jobs
+from fp4mix.export.targets.vllm import VllmTarget
 from fp4mix.export.workspace import locked
 from fp4mix.ranks import Ranks
 from tests.support.decode import decode, read_tensors, split_experts

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from fp4mix import Fp4mixError, export_model, upload_checkpoint
-from fp4mix.export import upload_access
+from fp4mix.upload import access as upload_access
 from tests.support.hub_server import Handler, Refusal, is_large, sha256
 
 REPO = "acme/tiny"

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from fp4mix.batch.job_list import EvalSettings, JobSettings, read_job_list
 from fp4mix.errors import InputError
-from fp4mix.export.job_list import EvalSettings, JobSettings, read_job_list
 from fp4mix.export.options import ExportOptions
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fp4mix.errors import InputError
-from fp4mix.export.manifest import (
+from fp4mix.output.manifest import (
     MANIFEST_NAME,
     merge_manifests,
     read_manifest,

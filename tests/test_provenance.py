@@ -3,7 +3,7 @@
 import pytest
 
 from fp4mix import InputError, evaluate_checkpoint, export_model, verify_checkpoint
-from fp4mix.export.manifest import MANIFEST_NAME, read_manifest
+from fp4mix.output.manifest import MANIFEST_NAME, read_manifest
 from tests.support.exports import contents, copy_of, edit_json
 
 FAST = {"recipe": "rocmfp4-fast", "rounding": "max"}

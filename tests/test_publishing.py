@@ -9,7 +9,7 @@ import yaml
 
 from fp4mix import InputError, export_model, run_batch, upload_checkpoint, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.export.manifest import MANIFEST_NAME
+from fp4mix.output.manifest import MANIFEST_NAME
 from tests.support.exports import contents, edit_json, write_recipe, write_samples
 from tests.support.kills import restore, state_of, states_after_kills
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fp4mix import verify_checkpoint
-from fp4mix.evaluation.report import read_report
-from fp4mix.export.manifest import read_manifest
+from fp4mix.output.manifest import read_manifest
+from fp4mix.output.report import read_report
 from fp4mix.recipes.loading import load_recipe
 from fp4mix.recipes.schema import Recipe
 

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from fp4mix.errors import InputError
-from fp4mix.evaluation.report import (
+from fp4mix.output.report import (
     REPORT_NAME,
     REPORT_PAGE_NAME,
     ActivationRange,
@@ -14,8 +14,8 @@ from fp4mix.evaluation.report import (
     read_report,
     write_report,
 )
-from fp4mix.evaluation.report_chart import BOTTOM, TOP, layer_chart
-from fp4mix.evaluation.report_page import render_page
+from fp4mix.output.report_chart import BOTTOM, TOP, layer_chart
+from fp4mix.output.report_page import render_page
 from tests.support.sample_records import bolt_sized_report, quality, variant_report
 
 

@@ -13,8 +13,8 @@ import torch
 
 from fp4mix import Fp4mixError, InputError, export_model
 from fp4mix.cli import run
-from fp4mix.export.pipeline import run_jobs
-from fp4mix.export.vllm_target import VllmTarget
+from fp4mix.export.run import run_jobs
+from fp4mix.export.targets.vllm import VllmTarget
 from tests.support.exports import SAMPLES, as_flags, contents, copy_of, write_samples
 
 

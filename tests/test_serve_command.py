@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from fp4mix.export.serve_command import PARSER_FILE, docker_command, serve_command
+from fp4mix.output.serve_command import PARSER_FILE, docker_command, serve_command
 
 
 def run_in_shell(text, cwd):

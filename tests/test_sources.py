@@ -17,7 +17,7 @@ from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
 from fp4mix.cli import run
-from fp4mix.export.manifest import record_file
+from fp4mix.output.manifest import record_file
 from tests.support.exports import copy_of, edit_json
 
 INDEX, SECOND = "model.safetensors.index.json", "model-00002-of-00003.safetensors"

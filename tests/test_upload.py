@@ -8,8 +8,8 @@ from huggingface_hub import ModelCard, snapshot_download
 
 from fp4mix import Fp4mixError, InputError, export_model, upload_checkpoint, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.export.card import record_quality
-from fp4mix.export.manifest import MANIFEST_NAME, read_manifest
+from fp4mix.output.card import record_quality
+from fp4mix.output.manifest import MANIFEST_NAME, read_manifest
 from tests.support.exports import contents
 from tests.support.hub_server import READ_TOKEN, TOKEN, is_large, sha256
 from tests.support.sample_records import quality

@@ -13,7 +13,7 @@ import pytest
 
 from fp4mix import Fp4mixError, InputError, export_model, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.export.vllm_target import VllmTarget
+from fp4mix.export.targets.vllm import VllmTarget
 from tests.support.damage import (
     INDEX,
     edit_configs,

@@ -11,7 +11,7 @@ from fp4mix.cli import flags
 from fp4mix.cli.output import format_seconds, print_json, print_table, say, show_progress
 
 if TYPE_CHECKING:
-    from fp4mix.export.batch import JobResult
+    from fp4mix.batch.run import JobResult
 
 
 def batch(

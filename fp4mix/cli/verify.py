@@ -23,7 +23,7 @@ def verify(
     as_json: flags.Json = False,
 ) -> None:
     """Check that OUT is complete and will be read rightly. Exits with 1 if it is damaged."""
-    from fp4mix.export.checks.findings import condense
+    from fp4mix.verify.findings import condense
 
     with show_progress() as progress:
         result = fp4mix.verify_checkpoint(

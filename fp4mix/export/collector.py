@@ -13,10 +13,10 @@ import numpy as np
 from fp4mix.calibration.results import Inputs, Piece
 from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import Fp4mixError
-from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.export.job import Job
-from fp4mix.export.target import Target
+from fp4mix.export.targets.base import Target
 from fp4mix.export.workspace import StageRecord
+from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.quantize.minifloat import E4M3_MAX, scale_for
 from fp4mix.recipes.plan import INPUT_SCALE, Entry, Stage
 

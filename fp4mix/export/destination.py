@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError
-from fp4mix.export.manifest import MANIFEST_NAME, Manifest, SourceRecord, can_share, read_manifest
 from fp4mix.export.options import Overwrite
 from fp4mix.inputs.records import NewerVersionError
+from fp4mix.output.manifest import MANIFEST_NAME, Manifest, SourceRecord, can_share, read_manifest
 
 WORK_SUFFIX = ".fp4mix-partial"
 # A variant's work takes this name once it has verified, and keeps it until it is all in the output.

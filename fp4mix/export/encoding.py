@@ -12,7 +12,7 @@ import numpy as np
 
 from fp4mix.calibration.results import Piece
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
-from fp4mix.export.target import Target
+from fp4mix.export.targets.base import Target
 from fp4mix.machine import core_count
 from fp4mix.models.weights import Weight, finite_magnitude
 from fp4mix.quantize.formats.vllm import VllmFormat

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from fp4mix.export.destination import work_folder
 from fp4mix.export.job import Job, prepare
-from fp4mix.export.manifest import read_manifest
 from fp4mix.export.options import ExportOptions
-from fp4mix.export.pipeline import run_jobs
 from fp4mix.export.publishing import resume_publishing
 from fp4mix.export.result import ExportResult, describe_export
+from fp4mix.export.run import run_jobs
 from fp4mix.models.model import Model
+from fp4mix.output.manifest import read_manifest
 from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import join_ranks
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from fp4mix.errors import InputError
 from fp4mix.export.destination import check_destination, check_place, holds_variant, work_folder
-from fp4mix.export.manifest import SourceRecord
 from fp4mix.export.options import ExportOptions
 from fp4mix.export.planner import make_target, resolve_recipe
-from fp4mix.export.target import Target
+from fp4mix.export.targets.base import Target
 from fp4mix.models.model import Model
 from fp4mix.models.source import open_source
+from fp4mix.output.manifest import SourceRecord
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Plan
 

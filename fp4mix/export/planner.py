@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.errors import InputError
-from fp4mix.export.budget import make_budget_target
 from fp4mix.export.gguf.planner import make_gguf_target
 from fp4mix.export.options import PlanOptions
-from fp4mix.export.target import Target
-from fp4mix.export.vllm_target import VllmTarget
+from fp4mix.export.targets.base import Target
+from fp4mix.export.targets.sized import make_budget_target
+from fp4mix.export.targets.vllm import VllmTarget
 from fp4mix.models.model import Model
 from fp4mix.recipes.loading import load_recipe
 from fp4mix.recipes.planning import plan_vllm

@@ -17,12 +17,14 @@ from pathlib import Path
 
 from fp4mix.checkpoint.source import CONFIG_NAME, NUMBERED_SHARD
 from fp4mix.errors import InputError
-from fp4mix.evaluation.report import read_report, write_report
-from fp4mix.export.card import read_card, updated_card
-from fp4mix.export.card_sections import is_unedited
 from fp4mix.export.destination import PUBLISHING, arriving_export, readable_manifest, work_folder
 from fp4mix.export.job import Job
-from fp4mix.export.manifest import (
+from fp4mix.export.options import Overwrite
+from fp4mix.export.workspace import Workspace, locked
+from fp4mix.inputs.records import Record
+from fp4mix.output.card import read_card, updated_card
+from fp4mix.output.card_sections import is_unedited
+from fp4mix.output.manifest import (
     CARD_NAME,
     MANIFEST_NAME,
     UNHASHED_NAMES,
@@ -34,9 +36,7 @@ from fp4mix.export.manifest import (
     record_file,
     write_manifest,
 )
-from fp4mix.export.options import Overwrite
-from fp4mix.export.workspace import Workspace, locked
-from fp4mix.inputs.records import Record
+from fp4mix.output.report import read_report, write_report
 
 _log = logging.getLogger(__name__)
 

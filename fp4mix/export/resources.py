@@ -12,7 +12,7 @@ from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
 from fp4mix.export.encoding import thread_count
 from fp4mix.export.job import Job
-from fp4mix.export.target import Target
+from fp4mix.export.targets.base import Target
 from fp4mix.export.workspace import Workspace
 from fp4mix.inputs import format_size
 from fp4mix.machine import memory_limit

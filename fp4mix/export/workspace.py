@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
-from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.export.destination import nearest_existing, work_folder
 from fp4mix.export.job import Job
 from fp4mix.inputs.records import Record, replace_text
+from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError
 
 
 class StageRecord(Record):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fp4mix
-from fp4mix.export.serve_command import PARSER_FILE
+from fp4mix.output.serve_command import PARSER_FILE
 from tests.serving.engine import in_fork
 
 pytestmark = pytest.mark.serving

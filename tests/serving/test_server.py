@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 from fp4mix import cli
-from fp4mix.export.manifest import read_manifest
+from fp4mix.output.manifest import read_manifest
 from tests.serving.engine import TIMEOUT_SECONDS
 from tests.serving.test_parser import TOOLS
 from tests.support.tiny_models import build

@@ -2,8 +2,8 @@
 
 import random
 
-from fp4mix.evaluation.report import ActivationRange, ExpertTokens, MatrixError, Quality, VariantReport
-from fp4mix.export.manifest import ComponentRecord, FileRecord, Manifest, SourceRecord, Variant
+from fp4mix.output.manifest import ComponentRecord, FileRecord, Manifest, SourceRecord, Variant
+from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError, Quality, VariantReport
 
 
 def quality(kld=0.05, **changes):

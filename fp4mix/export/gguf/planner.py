@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from fp4mix.errors import InputError
-from fp4mix.export.gguf.target import GgufTarget
 from fp4mix.export.options import PlanOptions
+from fp4mix.export.targets.gguf.target import GgufTarget
 from fp4mix.models.gguf import gguf_architecture
 from fp4mix.models.model import Model
 from fp4mix.recipes.gguf_planning import plan_gguf

@@ -1,0 +1,1 @@
+"""Job lists: export, evaluate, gate, upload."""

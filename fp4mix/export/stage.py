@@ -1,0 +1,180 @@
+"""One job while it runs: its files, its progress on disk, and its end."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fp4mix.checkpoint.writer import TensorWriter
+from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
+from fp4mix.export.collector import Collector
+from fp4mix.export.encoding import Encoder
+from fp4mix.export.finish import complete_folder
+from fp4mix.export.job import Job
+from fp4mix.export.publishing import check_replaceable, publish
+from fp4mix.export.resources import check_resources
+from fp4mix.export.result import ExportResult, describe_export
+from fp4mix.export.workspace import StageRecord, Workspace
+from fp4mix.ranks import Ranks
+
+_log = logging.getLogger(__name__)
+
+
+class RunningJob:
+    """Every rank makes the same calls. Only the leader holds a writer."""
+
+    collector: Collector
+
+    def __init__(self, job: Job, ranks: Ranks) -> None:
+        self.job, self._ranks = job, ranks
+        self.workspace = Workspace(job.output, job.target.variant)
+        self.failure: Exception | None = None
+        self.result: ExportResult | None = None
+        self.first_stage = 0
+        self._started = time.monotonic()
+        self._records: list[StageRecord] = []
+        self._writer: TensorWriter | None = None
+        self._owns_workspace = False
+        # Hashing and flushing a stage overlap the work on the next.
+        self._settler = ThreadPoolExecutor(1)
+        self._settling: Future[None] | None = None
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """A failure inside ends this job and no other, unless it leaves the ranks out of step."""
+        try:
+            yield
+        except Exception as error:
+            if not self._ranks.is_common(error):
+                raise
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error = Fp4mixError(
+                f"There is no room left for {self.job.output}: {error.strerror}. Free some space and run the "
+                "same command again, which goes on from the last finished layer."
+            )
+        self.failure = self.failure or explain_exhaustion(error)
+
+    def streams(self, stages: int) -> Path:
+        return self.workspace.streams(stages, self._ranks.index, self._ranks.count)
+
+    def open(self, beside: Sequence[Job]) -> None:
+        """Find where an earlier run stopped, and open the files. The output must be locked.
+
+        `beside` are the jobs that will fill the disk at the same time.
+        """
+        job, ranks = self.job, self._ranks
+        done = ranks.from_leader(self._read_progress)
+        ranks.from_leader(lambda: check_resources([*beside, job], ranks.count))
+        if job.samples and 0 < done < len(job.plan.stages):
+            from fp4mix.calibration.calibrate import can_resume
+
+            if not all(ranks.from_all(lambda: can_resume(job.plan, self.streams(done)))):
+                ranks.from_leader(self._refuse_another_launch)
+                _log.warning("The saved activations are damaged, so the export starts again.")
+                done = 0
+        self.first_stage = done
+        ranks.from_leader(self._open_files)
+        self.collector = Collector(job.target, self._writer, self.workspace.kept)
+
+    def _read_progress(self) -> int:
+        job = self.job
+        check_replaceable(job)
+        self._records = self.workspace.finished_stages(job)
+        return len(self._records)
+
+    def _refuse_another_launch(self) -> None:
+        others = self.workspace.saved_process_counts() - {self._ranks.count}
+        if others and not self.job.options.overwrite:
+            raise InputError(
+                f"The unfinished export of {self.job.output} was shared among {min(others)} processes, not "
+                f"{self._ranks.count}. Start as many to finish it, or pass --overwrite to start again."
+            )
+
+    def _open_files(self) -> None:
+        job, stages = self.job, self.job.plan.stages
+        del self._records[self.first_stage :]
+        if self._records:
+            _log.info(f"Going on with {job.output.name} after the {stages[self.first_stage - 1].label}.")
+        else:
+            self.workspace.discard()
+        self._owns_workspace = True
+        self.workspace.create()
+        self._writer = writer = TensorWriter(self.workspace.files, job.target.layouts())
+        constants = job.target.constants()
+        for name, array in constants.items():
+            writer.write(name, array)
+        finished = [spec.name for stage in stages[: self.first_stage] for spec in job.plan.tensors_of(stage)]
+        self._settling = self._settler.submit(writer.settle, [*constants, *finished])
+
+    def fill(self, index: int) -> None:
+        """Write whatever calibration left of the stage."""
+        stage = self.job.plan.stages[index]
+        left = [entry for entry in stage.entries if not self.collector.has(entry)]
+        Encoder(self.job.target, self._ranks, self.collector.put, self.job.options.device).write(left)
+
+        def end() -> None:
+            if record := self.collector.end_stage(stage, self.job):
+                self._wait_for_disk()
+                self._records.append(record)
+
+        self._ranks.from_all(end)
+        # The stage before this one is on record by now, so nothing older can be resumed from.
+        shutil.rmtree(self.streams(index - 1), ignore_errors=True)
+
+    def commit(self, index: int) -> None:
+        """Mark the stage as finished, once its tensors are safe on disk."""
+        if self._writer:
+            self._settling = self._settler.submit(self._settle, self._writer, index)
+
+    def _settle(self, writer: TensorWriter, index: int) -> None:
+        plan = self.job.plan
+        writer.settle(spec.name for spec in plan.tensors_of(plan.stages[index]))
+        writer.flush()
+        self.workspace.record(index, self._records[index])
+
+    def _wait_for_disk(self) -> None:
+        if self._settling:
+            self._settling.result()
+
+    def finish(self) -> None:
+        self.result = self._ranks.from_leader(self._publish)
+
+    def _publish(self) -> ExportResult:
+        assert self._writer
+        job = self.job
+        self._wait_for_disk()
+        warnings = complete_folder(job, self.workspace, self._writer.finish(), self._records)
+        if problems := job.target.verify(self.workspace.files):
+            self._records.clear()
+            raise Fp4mixError(
+                "The export failed its own verification, so nothing was published. Run it again, and report "
+                "this if it comes back:\n" + "\n".join(problems)
+            )
+        warnings += publish(job, self.workspace)
+        return describe_export(job, warnings, time.monotonic() - self._started)
+
+    def close(self) -> None:
+        """Keep the workspace only if a rerun could use it."""
+        with suppress(Exception):
+            self._wait_for_disk()
+        self._settler.shutdown()
+        if self._writer:
+            self._writer.close()
+        stale = isinstance(self.failure, DamagedWeightsError)
+        if stale and self._ranks.leads and not self._owns_workspace:
+            # It failed before it could go on with an earlier run's work, which is as stale.
+            with suppress(InputError):
+                self._owns_workspace = bool(self.workspace.finished_stages(self.job))
+        if self._owns_workspace and stale:
+            shutil.rmtree(self.workspace.measurements, ignore_errors=True)
+        if self._owns_workspace and (stale or not self._records):
+            self.workspace.discard()

@@ -1,0 +1,1 @@
+"""What accompanies the weights: the manifest, the report, the card and the serve line."""

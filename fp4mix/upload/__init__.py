@@ -1,0 +1,1 @@
+"""Publishing an export on the Hub."""
