@@ -43,7 +43,7 @@ def write_calibration(source, model, chunks, work):
     """The start of each text of the built-in corpus: as text for the fork, and as its chunks for us."""
     if not (work / "calibration.txt").exists():
         tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
-        files = sorted(Path(fp4mix.__file__).parent.glob("calibration/corpus/*.txt"))
+        files = sorted(Path(fp4mix.__file__).parent.glob("calibration/data/corpus/*.txt"))
         share = chunks * LENGTH // len(files) + 8
         starts = [tokenizer.decode(tokenizer.encode(file.read_text()).ids[:share]) for file in files]
         (work / "calibration.txt").write_text("\n\n".join(start.rstrip("\ufffd") for start in starts))

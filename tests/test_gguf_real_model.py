@@ -14,7 +14,7 @@ from tests.support.gguf_samples import TEXT, export_file, write_recipe
 pytestmark = pytest.mark.llamacpp
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CORPUS = Path(fp4mix.__file__).parent / "calibration" / "corpus"
+CORPUS = Path(fp4mix.__file__).parent / "calibration" / "data" / "corpus"
 
 
 @pytest.fixture(scope="module")

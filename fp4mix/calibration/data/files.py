@@ -85,7 +85,7 @@ def file_records(open_file: Callable[[], Any], name: str, column: str | None) ->
                 raise InputError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
             raw = io.BufferedReader(_DECOMPRESSORS[suffix](stored)) if suffix in _DECOMPRESSORS else stored
             if kind in ("Parquet", "Arrow"):
-                from fp4mix.calibration.arrow_records import arrow_records
+                from fp4mix.calibration.data.arrow_records import arrow_records
 
                 yield from arrow_records(raw, name, kind)
             elif kind in ("ZIP", "tar"):
