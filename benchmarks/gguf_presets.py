@@ -15,12 +15,12 @@ from tokenizers import Tokenizer
 
 import fp4mix
 from fp4mix.calibration.data.tokenizer import evaluation_chunks, load_tokenizer
-from fp4mix.calibration.devices import make_room
-from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.evaluation.candidates import gguf_candidate
 from fp4mix.evaluation.kld import score
 from fp4mix.models.source import open_source
+from fp4mix.network.pool import make_room
 from fp4mix.ranks import Ranks
 
 LENGTH = 512

@@ -12,8 +12,8 @@ from triton.testing import do_bench
 from fp4mix.quantize.covariance import prepare_feedback
 from fp4mix.quantize.formats.nvfp4 import global_scale_for
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.grids import BLOCK, E4M3_MAX, scale_for
 from fp4mix.quantize.kernels import gpu as gpu_kernels
-from fp4mix.quantize.minifloat import BLOCK, E4M3_MAX, scale_for
 
 # Far larger than the GPU's cache.
 SHAPE = (32768, 8192)

@@ -10,8 +10,8 @@ from fp4mix.errors import Fp4mixError, InputError
 if TYPE_CHECKING:
     from fp4mix.batch.run import run_batch
     from fp4mix.evaluation.run import evaluate_checkpoint
-    from fp4mix.export.exporting import export_model
     from fp4mix.export.plan import plan_export
+    from fp4mix.export.run import export_model
     from fp4mix.recipes.loading import list_recipes
     from fp4mix.upload.run import upload_checkpoint
     from fp4mix.verify.run import verify_checkpoint
@@ -31,7 +31,7 @@ __all__ = [
 # Imported on first use, so that each command pays only for its own.
 _HOMES = {
     "evaluate_checkpoint": "evaluation.run",
-    "export_model": "export.exporting",
+    "export_model": "export.run",
     "list_recipes": "recipes.loading",
     "plan_export": "export.plan",
     "run_batch": "batch.run",

@@ -1,4 +1,8 @@
-"""The failures that users see as a message rather than a traceback."""
+"""How work reports to its caller: failures that users see as a message, and progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
 
 
 class Fp4mixError(Exception):
@@ -21,3 +25,11 @@ def explain_exhaustion(error: Exception) -> Exception:
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
         return Fp4mixError("Out of memory. Close other programs, or use shorter samples.")
     return error
+
+
+# Takes what is being done, and the share of the whole that is finished, from 0 to 1.
+Progress = Callable[[str, float], None]
+
+
+def no_progress(activity: str, finished: float) -> None:
+    """For callers that show none."""

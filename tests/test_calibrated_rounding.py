@@ -9,7 +9,7 @@ import torch
 from fp4mix import export_model
 from fp4mix.calibration.calibrate import CalibrationPass
 from fp4mix.errors import InputError
-from fp4mix.quantize import refit
+from fp4mix.quantize import covariance as refit
 from tests.support.bolt_headers import block_settings
 from tests.support.decode import decode, read_tensors
 from tests.support.exports import contents, write_recipe, write_samples

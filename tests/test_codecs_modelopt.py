@@ -6,8 +6,8 @@ import torch
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.grids import scale_for
 from fp4mix.quantize.kernels.magnitude import absolute_max
-from fp4mix.quantize.minifloat import scale_for
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_matrix
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]

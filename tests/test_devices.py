@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from fp4mix.calibration.devices import choose_device
 from fp4mix.errors import InputError
+from fp4mix.network.pool import choose_device
 
 
 def test_cuda_without_a_device_is_refused(monkeypatch):

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from fp4mix import InputError, evaluate_checkpoint, export_model, verify_checkpoint
-from fp4mix.calibration import devices
 from fp4mix.cli import run
-from fp4mix.evaluation import divergence, final_states, text
+from fp4mix.evaluation import final_states, text
+from fp4mix.evaluation import kld as divergence
+from fp4mix.network import pool as devices
 from fp4mix.output.report import read_report
 from tests.support.bolt_headers import block_settings
 from tests.support.damage import edit_tensors, remove, replace, set_byte, unhashed_copy

@@ -7,8 +7,7 @@ import torch
 from fp4mix.quantize import gptq as feedback_solver
 from fp4mix.quantize.covariance import Feedback, prepare_feedback
 from fp4mix.quantize.gptq import solve
-from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, FixedScales, Levels, SearchedScales
-from fp4mix.quantize.minifloat import E4M3_VALUES
+from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, E4M3_VALUES, FixedScales, Levels, SearchedScales
 
 CANDIDATES = (0, -2, -1, 1, 2, 3, 4, 5, 6)
 GRIDS = {

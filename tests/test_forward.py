@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from fp4mix import InputError, evaluate_checkpoint, export_model
-from fp4mix.calibration import devices
 from fp4mix.models.describe import FAMILIES
 from fp4mix.network import pool as arrays
+from fp4mix.network import pool as devices
 from tests.support.decode import read_tensors
 from tests.support.exports import SAMPLES, contents, copy_of, edit_json, write_recipe, write_samples
 from tests.support.plain_eval import cut, log_probabilities

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fp4mix
-from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError

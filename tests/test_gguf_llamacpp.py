@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer
 
 import fp4mix
-from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.checkpoint.imatrix import read_imatrix
 from fp4mix.models.gguf import gguf_row_reader, gguf_slots

@@ -11,10 +11,9 @@ from ml_dtypes import bfloat16
 from fp4mix.quantize.covariance import prepare_feedback
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.quantize.gptq import Panel
-from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, Levels, SearchedScales
+from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, SEARCH_OFFSETS, Levels, SearchedScales
 from fp4mix.quantize.kernels import feedback_cpu
 from fp4mix.quantize.kernels.magnitude import absolute_max
-from fp4mix.quantize.minifloat import SEARCH_OFFSETS
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_importance, random_matrix
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -81,7 +81,7 @@ def test_a_source_that_changes_as_a_run_resumes_leaves_no_stale_work(tiny, tmp_p
         return run_jobs(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="during this run"):
-        patch.setattr("fp4mix.export.exporting.run_jobs", replace_then_run)
+        patch.setattr("fp4mix.export.run.run_jobs", replace_then_run)
         export_model(source, out, rounding="max")
     assert stages_run(source, out, rounding="max")[0] == "embeddings"
 

@@ -7,8 +7,8 @@ import torch
 from fp4mix.calibration.data.encoder import Sample
 from fp4mix.calibration.data.samples import Samples
 from fp4mix.calibration.sensitivity import SensitivityPass
+from fp4mix.errors import no_progress
 from fp4mix.models.source import open_source
-from fp4mix.progress import no_progress
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.budget import open_groups
@@ -111,9 +111,9 @@ def test_cutting_the_work_smaller_and_spilling_it_changes_nothing(tiny, tmp_path
     model = open_source(tiny("bolt"))
     ids = [*IDS[:2], IDS[2, :7], IDS[3, :1]]
     _, whole = estimate(model, tmp_path / "whole", [NVFP4], ids)
-    monkeypatch.setattr("fp4mix.calibration.devices.CPU_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr("fp4mix.network.pool.CPU_ACTIVATION_BYTES", 0)
     monkeypatch.setattr("fp4mix.calibration.sensitivity._BATCH_TOKENS", 1)
-    monkeypatch.setattr("fp4mix.calibration.meters._RUN_ELEMENTS", 5000)
+    monkeypatch.setattr("fp4mix.calibration.backward._RUN_ELEMENTS", 5000)
     _, cut = estimate(model, tmp_path / "cut", [NVFP4], ids)
     for group, losses in whole.items():
         assert cut[group] == pytest.approx(losses, rel=1e-3)

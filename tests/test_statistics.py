@@ -5,7 +5,7 @@ import torch
 
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.errors import InputError
-from fp4mix.quantize.refit import LARGEST_SHIFT, fit_drift, shifted
+from fp4mix.quantize.covariance import LARGEST_SHIFT, fit_drift, shifted
 from fp4mix.ranks import Ranks
 
 CPU = torch.device("cpu")

@@ -13,14 +13,13 @@ from typing import Literal
 
 from fp4mix.batch.job_list import JobSettings, ListedJob, read_job_list
 from fp4mix.batch.planning import JobPlanner, PlannedJob, check_collisions
-from fp4mix.errors import Fp4mixError
+from fp4mix.errors import Fp4mixError, Progress, no_progress
 from fp4mix.evaluation.run import evaluate_checkpoint
 from fp4mix.export.job import Job
 from fp4mix.export.run import run_jobs
 from fp4mix.output.card import write_card
 from fp4mix.output.manifest import read_manifest, write_manifest
 from fp4mix.output.report import Quality
-from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import Ranks, join_ranks
 
 log = logging.getLogger(__name__)

@@ -15,15 +15,14 @@ from fp4mix.calibration.data.evidence import COUNTS
 from fp4mix.calibration.data.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.data.samples import Samples
 from fp4mix.calibration.dense import calibrate_dense
-from fp4mix.calibration.devices import make_room
 from fp4mix.calibration.experts import calibrate_routed
 from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.errors import InputError
 from fp4mix.network.attention import tap_cache
 from fp4mix.network.forward import Merge, embed, empty_stream, run_steps
-from fp4mix.network.layers import Block, RoutedStep, Step
+from fp4mix.network.layers import Block, RoutedStep, Step, normalize
 from fp4mix.network.loader import Loader
-from fp4mix.network.steps import normalize
+from fp4mix.network.pool import make_room
 from fp4mix.network.stream import Stream, is_intact
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Plan

@@ -17,8 +17,7 @@ from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.weights import finite_magnitude
 from fp4mix.network.layers import Step
 from fp4mix.network.stream import Stream
-from fp4mix.quantize.covariance import Feedback, prepare_feedback, prepare_importance
-from fp4mix.quantize.refit import fit_drift, shifted
+from fp4mix.quantize.covariance import Feedback, fit_drift, prepare_feedback, prepare_importance, shifted
 from fp4mix.recipes.plan import Entry
 
 # Weights that a rank rounds at once.

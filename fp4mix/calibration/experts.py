@@ -6,8 +6,9 @@ way that no weight can undo, and would hide the drift that weights can.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -17,12 +18,69 @@ from fp4mix.calibration.results import Inputs, Piece
 from fp4mix.calibration.rounding import Matrices, decode_piece, round_matrices
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.calibration.tracks import Track, Workbench
-from fp4mix.calibration.waves import Wave, load_waves
-from fp4mix.network.forward import close_routed, open_routed
-from fp4mix.network.layers import RoutedStep
+from fp4mix.models.weights import Weight
+from fp4mix.network.forward import EXPERT_TOKENS, Routing, close_routed, open_routed
+from fp4mix.network.layers import Expert, RoutedStep
 from fp4mix.network.stream import Stream
-from fp4mix.quantize.covariance import Feedback, prepare_feedback, prepare_importance
-from fp4mix.quantize.refit import fit_drift, shifted
+from fp4mix.quantize.covariance import Feedback, fit_drift, prepare_feedback, prepare_importance, shifted
+
+# The most numbers that a wave's weights and covariances may have. Solving takes about five times that.
+_CPU_NUMBERS, _GPU_NUMBERS = 1 << 24, 1 << 29
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Neighbouring experts that have the same shapes and formats."""
+
+    step: RoutedStep
+    routing: Routing
+    numbers: Sequence[int]
+    # The source's matrices, each [experts, rows, columns]: the ups and then the down.
+    matrices: Sequence[Tensor]
+
+    def weights(self, role: int) -> list[Weight]:
+        """The weights behind `matrices[role]`."""
+        return [_weights(self.step.experts[number])[role] for number in self.numbers]
+
+    def runs(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """An expert's place in the wave, some of its tokens, and the router's weights for them."""
+        for place, number in enumerate(self.numbers):
+            tokens, shares = self.routing.tokens[number], self.routing.shares[number]
+            for start in range(0, len(tokens), EXPERT_TOKENS):
+                yield place, tokens[start : start + EXPERT_TOKENS], shares[start : start + EXPERT_TOKENS]
+
+
+def load_waves(
+    step: RoutedStep, routing: Routing, tracks: Sequence[Track], bench: Workbench
+) -> Iterator[Wave]:
+    def kind(number: int) -> object:
+        weights = _weights(step.experts[number])
+        entries = [track.plan.entries.get(weight.name) for track in tracks for weight in weights]
+        return [weight.shape for weight in weights], [entry and entry.format_name for entry in entries]
+
+    for _, alike in groupby(range(len(step.experts)), kind):
+        numbers = list(alike)
+        size = _wave_size(step, step.experts[numbers[0]], bench)
+        for start in range(0, len(numbers), size):
+            chosen = numbers[start : start + size]
+            roles = zip(*(_weights(step.experts[number]) for number in chosen), strict=True)
+            matrices = [torch.stack([bench.loader.rows(weight) for weight in role]) for role in roles]
+            yield Wave(step, routing, chosen, matrices)
+
+
+def _weights(expert: Expert) -> tuple[Weight, ...]:
+    return (*expert.ups, expert.down)
+
+
+def _wave_size(step: RoutedStep, expert: Expert, bench: Workbench) -> int:
+    numbers = sum(weight.parameters for weight in _weights(expert)) + sum(
+        side**2 for side in expert.down.shape
+    )
+    fitting = (_CPU_NUMBERS if bench.loader.device.type == "cpu" else _GPU_NUMBERS) // numbers
+    # Each wave undoes drift that the waves before it left, so a token's experts should seldom share one.
+    apart = len(step.experts) // bench.reference.arrays["chosen"].row_shape[0]
+    return max(min(fitting, apart), bench.ranks.count)
+
 
 # How many of an expert's own tokens the whole layer's statistics count as.
 _PRIOR_TOKENS_A_COLUMN = 1.0

@@ -21,18 +21,16 @@ from torch import Tensor
 from fp4mix.calibration.backward import Tally, backward_block, input_name, linears_of, probe_head
 from fp4mix.calibration.data.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.data.samples import Samples
-from fp4mix.calibration.devices import make_room
-from fp4mix.errors import DamagedWeightsError
+from fp4mix.errors import DamagedWeightsError, Progress
 from fp4mix.inputs.records import Record, replace_text
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.forward import embed, run_block
-from fp4mix.network.layers import Block, State
+from fp4mix.network.layers import Block, State, normalize
 from fp4mix.network.limits import MEASURED_TOKENS
 from fp4mix.network.loader import Loader
-from fp4mix.network.steps import normalize
+from fp4mix.network.pool import make_room
 from fp4mix.network.stream import Batch, Stream, is_intact, make_batches
-from fp4mix.progress import Progress
 from fp4mix.quantize.formats.base import Format, Rounding
 from fp4mix.ranks import Ranks
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-from fp4mix.progress import Progress
+from fp4mix.errors import Progress
 from fp4mix.ranks import is_follower
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fp4mix.checkpoint.foreign_formats import refuse_foreign_format
-from fp4mix.checkpoint.gguf_file import GgufFile
-from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
+from fp4mix.checkpoint.gguf import GgufFile
+from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs, refuse_foreign_format
 from fp4mix.checkpoint.source import open_checkpoint
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError

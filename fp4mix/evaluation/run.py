@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from fp4mix.checkpoint.store import FileStore, FolderStore
-from fp4mix.errors import InputError
+from fp4mix.errors import InputError, Progress, no_progress
 from fp4mix.evaluation.candidates import Candidate, gguf_candidate, modelopt_candidate
 from fp4mix.evaluation.text import EvalText, load_text
 from fp4mix.export.options import DeviceName, Options
@@ -24,7 +24,6 @@ from fp4mix.output.card import record_quality
 from fp4mix.output.manifest import Manifest
 from fp4mix.output.report import Quality
 from fp4mix.output.variants import find_manifest, find_variants, open_output, source_revision
-from fp4mix.progress import Progress, no_progress
 from fp4mix.ranks import join_ranks
 from fp4mix.recipes.schema import MAX_SEQ_LEN
 
@@ -92,8 +91,8 @@ def evaluate_checkpoint(
         text = load_text(checked.text)
         chunks = cut_text(text, model, checked)
 
-        from fp4mix.calibration.devices import choose_device, make_room
         from fp4mix.evaluation.kld import score
+        from fp4mix.network.pool import choose_device, make_room
 
         room = make_room(choose_device(checked.device), scratch)
         scores = score(model, candidates, chunks, room, ranks, cache, progress)

@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fp4mix.errors import DamagedWeightsError
+from fp4mix.errors import DamagedWeightsError, Progress
 from fp4mix.export.job import Job, digest
 from fp4mix.export.resources import check_resources
 from fp4mix.export.targets.sized import SENSITIVITY_NAME, BudgetTarget, Sensitivities, best_within
 from fp4mix.inputs.records import replace_text
-from fp4mix.progress import Progress
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.ranks import Ranks
 
@@ -58,8 +57,8 @@ class Fitter:
         return None
 
     def _measure(self, job: Job, target: BudgetTarget, folder: Path) -> Sensitivities:
-        from fp4mix.calibration.devices import choose_device
         from fp4mix.calibration.sensitivity import SensitivityPass
+        from fp4mix.network.pool import choose_device
 
         assert job.samples
         ranks, plan, groups = self._ranks, job.plan, target.budget.groups

@@ -17,7 +17,7 @@ from fp4mix.export.job import Job
 from fp4mix.export.targets.base import Target
 from fp4mix.export.workspace import StageRecord
 from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError
-from fp4mix.quantize.minifloat import E4M3_MAX, scale_for
+from fp4mix.quantize.grids import E4M3_MAX, scale_for
 from fp4mix.recipes.plan import INPUT_SCALE, Entry, Stage
 
 

@@ -148,7 +148,7 @@ def _gpu_for(device: str, calibrated: bool) -> str | None:
     """Without calibration `auto` stays on the CPU: torch would take seconds to load, and gain little."""
     if device == "cpu" or (device == "auto" and not calibrated):
         return None
-    from fp4mix.calibration.devices import choose_device
+    from fp4mix.network.pool import choose_device
 
     chosen = choose_device(device)
     return str(chosen) if chosen.type == "cuda" else None

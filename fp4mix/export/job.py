@@ -127,7 +127,7 @@ def prepare(
 
 
 def _prepare_calibration(plan: Plan, options: ExportOptions, ranks: Ranks) -> Samples | None:
-    from fp4mix.calibration.devices import choose_device
+    from fp4mix.network.pool import choose_device
 
     choose_device(options.device)
     if not plan.calibrated:

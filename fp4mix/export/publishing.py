@@ -23,7 +23,6 @@ from fp4mix.export.options import Overwrite
 from fp4mix.export.workspace import Workspace, locked
 from fp4mix.inputs.records import Record
 from fp4mix.output.card import read_card, updated_card
-from fp4mix.output.card_sections import is_unedited
 from fp4mix.output.manifest import (
     CARD_NAME,
     MANIFEST_NAME,
@@ -36,6 +35,7 @@ from fp4mix.output.manifest import (
     record_file,
     write_manifest,
 )
+from fp4mix.output.markdown import is_unedited
 from fp4mix.output.report import read_report, write_report
 
 _log = logging.getLogger(__name__)

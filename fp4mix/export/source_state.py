@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from fp4mix.checkpoint.loaded_files import INPUT_FILE, LOADED_FILE, require_whole
+from fp4mix.checkpoint.side_files import INPUT_FILE, LOADED_FILE, require_whole
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.errors import DamagedWeightsError, InputError
 from fp4mix.export.job import Job
-from fp4mix.models.tied_head import with_own_head
+from fp4mix.models.source import with_own_head
 
 
 def fetch_source(job: Job) -> None:

@@ -15,11 +15,10 @@ from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.export.collector import Collector
 from fp4mix.export.encoding import Encoder
-from fp4mix.export.finish import complete_folder
+from fp4mix.export.finish import ExportResult, complete_folder, describe_export
 from fp4mix.export.job import Job
 from fp4mix.export.publishing import check_replaceable, publish
 from fp4mix.export.resources import check_resources
-from fp4mix.export.result import ExportResult, describe_export
 from fp4mix.export.workspace import StageRecord, Workspace
 from fp4mix.ranks import Ranks
 

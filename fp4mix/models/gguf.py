@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES
 from fp4mix.errors import InputError

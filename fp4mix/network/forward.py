@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.devices import tokens_per_batch
 from fp4mix.models.weights import Weight
 from fp4mix.network.layers import Block, RoutedStep, Runner, State, Step
 from fp4mix.network.limits import EXPERT_TOKENS
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import Room
+from fp4mix.network.pool import Room, tokens_per_batch
 from fp4mix.network.stream import Batch, Stream, make_batches
 
 # Sees the inputs of an expert's matrix, and returns those that the matrix is to take.

@@ -1,4 +1,4 @@
-"""An activation for every token, in memory while there is room and otherwise in a file."""
+"""Where activations live: on a device while there is room, and otherwise in a file."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.errors import Fp4mixError
+from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.network.limits import CPU_ACTIVATION_BYTES, cpu_batch_tokens
 
 # The most of a file that is mapped or copied at once.
 _WINDOW_ELEMENTS = 1 << 23
@@ -152,3 +154,30 @@ class Room:
         size = tokens * math.prod(row_shape) * dtype.itemsize
         kind = _InMemory if size <= self.free_bytes else _OnDisk
         return kind(tokens, row_shape, dtype, self.device).open(self, size)
+
+
+_GPU_ACTIVATION_SHARE = 0.4
+
+
+def choose_device(name: str) -> torch.device:
+    """From auto, cpu or cuda. Under a launcher each process takes its own GPU."""
+    available = torch.cuda.is_available()
+    if name == "cuda" and not available:
+        raise InputError("torch finds no CUDA device. Pass --device cpu, or install a CUDA build of torch.")
+    if name == "cpu" or not available:
+        return torch.device("cpu")
+    if not find_spec("triton"):
+        raise InputError("The GPU kernels need Triton. Run `pip install triton`, or pass --device cpu.")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def make_room(device: torch.device, folder: Path) -> Room:
+    if device.type == "cuda":
+        return Room(device, int(torch.cuda.mem_get_info(device)[0] * _GPU_ACTIVATION_SHARE), folder)
+    return Room(device, CPU_ACTIVATION_BYTES, folder)
+
+
+def tokens_per_batch(device: torch.device, width: int) -> int:
+    return 16384 if device.type == "cuda" else cpu_batch_tokens(width)

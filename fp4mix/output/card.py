@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fp4mix.inputs import read_text
 from fp4mix.inputs.records import replace_text
-from fp4mix.output.card_sections import METADATA, compose, refresh
 from fp4mix.output.card_text import card_sections
 from fp4mix.output.manifest import CARD_NAME, Manifest, read_manifest
+from fp4mix.output.markdown import METADATA, compose, refresh
 from fp4mix.output.report import Quality, Report, VariantReport, read_report, write_report
 
 log = logging.getLogger(__name__)

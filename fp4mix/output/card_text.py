@@ -13,9 +13,8 @@ import yaml
 
 from fp4mix.inputs import format_size
 from fp4mix.output.card_metadata import card_metadata
-from fp4mix.output.card_sections import METADATA
 from fp4mix.output.manifest import MANIFEST_NAME, SOURCE_CARD_NAME, Manifest, Variant
-from fp4mix.output.markdown import code, code_block, table, text
+from fp4mix.output.markdown import METADATA, code, code_block, table, text
 from fp4mix.output.report import REPORT_PAGE_NAME, Quality, Report
 from fp4mix.output.serve_command import docker_command, serve_command
 

@@ -10,8 +10,17 @@ from fp4mix.quantize.formats.base import Parts
 from fp4mix.quantize.formats.fp8 import fp8_parts
 from fp4mix.quantize.formats.nvfp4 import global_scale_for, nvfp4_parts
 from fp4mix.quantize.gptq import solve
-from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, FixedScales, SearchedScales
-from fp4mix.quantize.minifloat import BLOCK, E4M3_MAX, LOWEST_SCALE_CODE, SEARCH_OFFSETS, scale_for
+from fp4mix.quantize.grids import (
+    BLOCK,
+    E2M1_LEVELS,
+    E4M3_LEVELS,
+    E4M3_MAX,
+    LOWEST_SCALE_CODE,
+    SEARCH_OFFSETS,
+    FixedScales,
+    SearchedScales,
+    scale_for,
+)
 
 
 def round_nvfp4(weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:

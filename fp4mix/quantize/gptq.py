@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from fp4mix.quantize.covariance import Factors, Feedback
-from fp4mix.quantize.grids import FixedScales, Levels, SearchedScales
+from fp4mix.quantize.grids import E4M3_VALUES, FixedScales, Levels, SearchedScales
 from fp4mix.quantize.kernels.simd import WIDTH
-from fp4mix.quantize.minifloat import E4M3_VALUES
 
 PANEL = 128
 # Weights solved at once. It bounds the working memory, at about 16 bytes each.

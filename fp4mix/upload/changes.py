@@ -11,7 +11,6 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from fp4mix.checkpoint.hub import download_range, list_repository
 from fp4mix.errors import InputError
 from fp4mix.output.card import read_card, render_card
-from fp4mix.output.card_sections import is_unedited
 from fp4mix.output.card_text import card_sections
 from fp4mix.output.manifest import (
     CARD_NAME,
@@ -23,6 +22,7 @@ from fp4mix.output.manifest import (
     merge_manifests,
     parse_manifest,
 )
+from fp4mix.output.markdown import is_unedited
 from fp4mix.output.report import REPORT_NAME, REPORT_PAGE_NAME, Report, parse_report, read_report
 from fp4mix.output.report_page import render_page
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-from fp4mix.checkpoint.loaded_files import damaged_files
 from fp4mix.checkpoint.safetensors import read_header
+from fp4mix.checkpoint.side_files import damaged_files
 from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, Checkpoint, read_json
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import StoredTensor
 from fp4mix.errors import InputError
 from fp4mix.export.encoding import run_in_threads
-from fp4mix.models.true_names import true_names
+from fp4mix.models.source import true_names
 from fp4mix.output.manifest import FileRecord, record_file
 from fp4mix.verify.findings import Findings
 

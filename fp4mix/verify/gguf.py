@@ -9,8 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from fp4mix.checkpoint.gguf import PLAIN_TYPE_IDS, UnknownTypeError
-from fp4mix.checkpoint.gguf_file import GgufFile
+from fp4mix.checkpoint.gguf import PLAIN_TYPE_IDS, GgufFile, UnknownTypeError
 from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs

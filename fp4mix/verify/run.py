@@ -8,12 +8,11 @@ from pathlib import Path
 
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.checkpoint.store import FileStore
-from fp4mix.errors import InputError
+from fp4mix.errors import InputError, Progress, no_progress
 from fp4mix.inputs.records import NewerVersionError
 from fp4mix.models.source import open_source
 from fp4mix.output.manifest import MANIFEST_NAME, Manifest
 from fp4mix.output.variants import find_manifest, find_variants, open_output, source_revision
-from fp4mix.progress import Progress, no_progress
 from fp4mix.verify.files import check_hashes
 from fp4mix.verify.findings import Findings
 from fp4mix.verify.vllm import check_checkpoint

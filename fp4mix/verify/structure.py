@@ -12,7 +12,7 @@ from fp4mix.models.families import unknown
 from fp4mix.models.quantized import SCALE_PARTS, QuantizedModel
 from fp4mix.models.shapes import misfits, missing_tensors
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.minifloat import BLOCK
+from fp4mix.quantize.grids import BLOCK
 from fp4mix.recipes.planning import why_unfit
 from fp4mix.verify.findings import Findings
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fp4mix.checkpoint.foreign_formats import refuse_foreign_format
-from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs
+from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs, refuse_foreign_format
 from fp4mix.checkpoint.store import FileStore
-from fp4mix.errors import InputError
+from fp4mix.errors import InputError, Progress
 from fp4mix.models.model import Model
 from fp4mix.models.quantized import QuantizedModel, describe_quantized, refuse_other_formats
-from fp4mix.progress import Progress
 from fp4mix.recipes.plan import Plan
 from fp4mix.verify.against_source import check_side_files, check_weights
 from fp4mix.verify.files import open_despite_faults

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from fp4mix.models.model import Model
-from fp4mix.network import steps
+from fp4mix.network import layers as steps
 from fp4mix.network.layers import Block, State, Step
 from fp4mix.network.loader import Loader, build_config
 from fp4mix.network.runners.base import TransformersRunner

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from fp4mix.network import steps
+from fp4mix.network import layers as steps
 from fp4mix.network.layers import Block, State, Step
 from fp4mix.network.loader import Loader
 from fp4mix.network.runners.llama import LlamaRunner

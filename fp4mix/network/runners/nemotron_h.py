@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 
 from fp4mix.models.families.nemotron_h import LAYER_LISTS, describe_layers
 from fp4mix.models.model import Model
-from fp4mix.network import steps
+from fp4mix.network import layers as steps
 from fp4mix.network.layers import Block, State, Step
 from fp4mix.network.loader import Loader, build_config
 from fp4mix.network.runners.base import TransformersRunner

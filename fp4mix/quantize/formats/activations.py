@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.minifloat import BLOCK, E2M1_MAX, E4M3_MAX
+from fp4mix.quantize.grids import BLOCK, E2M1_MAX, E4M3_MAX
 
 # vLLM's floor for a token's scale.
 _SMALLEST_TOKEN_SCALE = 1 / (E4M3_MAX * 512)

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
+from fp4mix.quantize.grids import E4M3_MAX, scale_for
 from fp4mix.quantize.kernels.magnitude import largest_magnitudes
-from fp4mix.quantize.minifloat import E4M3_MAX, scale_for
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,7 +13,7 @@ from itertools import product
 import numpy as np
 
 from fp4mix.quantize.formats.ggml_layouts import Grid
-from fp4mix.quantize.minifloat import E4M3_VALUES
+from fp4mix.quantize.grids import E4M3_VALUES
 
 # Half the E4M3 value of a scale byte. llama.cpp reads the bytes from 127 up as zero.
 SCALE_OF_BYTE = np.where(np.arange(256) < 127, E4M3_VALUES / 2, 0).astype(np.float32)

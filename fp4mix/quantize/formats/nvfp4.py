@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
-from fp4mix.quantize.minifloat import BLOCK, E2M1_MAX, E4M3_MAX, scale_for
+from fp4mix.quantize.grids import BLOCK, E2M1_MAX, E4M3_MAX, scale_for
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,8 +13,8 @@ from torch import Tensor
 from fp4mix.quantize.formats.base import Format, Parts
 from fp4mix.quantize.formats.fp8 import Fp8, fp8_parts, row_scales_for
 from fp4mix.quantize.formats.nvfp4 import Nvfp4, global_scale_for, nvfp4_parts
+from fp4mix.quantize.grids import BLOCK, E4M3_MAX, relative_importance, scale_for
 from fp4mix.quantize.kernels import gpu as gpu_kernels
-from fp4mix.quantize.minifloat import BLOCK, E4M3_MAX, relative_importance, scale_for
 
 
 def encode_on(

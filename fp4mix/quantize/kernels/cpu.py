@@ -8,6 +8,17 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from fp4mix.quantize.grids import (
+    BLOCK,
+    E2M1_MAX,
+    E4M3_MAX,
+    E4M3_VALUES,
+    HIGHEST_SCALE_CODE,
+    LOWEST_SCALE_CODE,
+    SEARCH_OFFSETS,
+    UNIT_SCALE_CODE,
+    relative_importance,
+)
 from fp4mix.quantize.kernels.simd import (
     WIDTH,
     from_bits,
@@ -27,17 +38,6 @@ from fp4mix.quantize.kernels.simd import (
     to_bits,
     total,
     zeros,
-)
-from fp4mix.quantize.minifloat import (
-    BLOCK,
-    E2M1_MAX,
-    E4M3_MAX,
-    E4M3_VALUES,
-    HIGHEST_SCALE_CODE,
-    LOWEST_SCALE_CODE,
-    SEARCH_OFFSETS,
-    UNIT_SCALE_CODE,
-    relative_importance,
 )
 
 # NVFP4 is encoded 16 blocks at a time, one in each lane.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.grids import E4M3_LEVELS, Levels, SearchedScales
+from fp4mix.quantize.grids import E4M3_LEVELS, HIGHEST_SCALE_CODE, Levels, SearchedScales
 from fp4mix.quantize.kernels.simd import (
     WIDTH,
     from_bits,
@@ -24,7 +24,6 @@ from fp4mix.quantize.kernels.simd import (
     store_bytes,
     to_bits,
 )
-from fp4mix.quantize.minifloat import HIGHEST_SCALE_CODE
 
 if TYPE_CHECKING:
     from fp4mix.quantize.gptq import Panel

@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4mix.quantize.grids import Levels, SearchedScales
+from fp4mix.quantize.grids import HIGHEST_SCALE_CODE, Levels, SearchedScales
 from fp4mix.quantize.kernels.gpu import THREADS, e4m3_code, from_bits, integers_on, launch, to_bits
-from fp4mix.quantize.minifloat import HIGHEST_SCALE_CODE
 
 if TYPE_CHECKING:
     from fp4mix.quantize.gptq import Panel

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4mix.quantize import minifloat
+from fp4mix.quantize import grids as minifloat
 
 # A kernel may read only those globals that are constexpr.
 _BLOCK = tl.constexpr(minifloat.BLOCK)
