@@ -28,7 +28,7 @@ kv_cache: fp8
 rounding: gptq
 calibration: {data: builtin, samples: 64, seq_len: 256}
 """
-MANUAL = Path(__file__).parents[1] / "docs" / "recipes.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "recipes.md"
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from fp4mix.quantize.kernels.magnitude import absolute_max
 from tests.support import reference_codecs as reference
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_importance, random_matrix
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NVFP4, FP8, FP8_DYNAMIC = (VLLM_FORMATS[name] for name in ("nvfp4-w4a16", "fp8", "fp8-dynamic"))
 DTYPES = [bfloat16, np.float16, np.float32]
 every_encoder = pytest.mark.parametrize(

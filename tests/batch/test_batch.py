@@ -17,7 +17,7 @@ from fp4mix.export.stage import RunningJob
 from tests.support.exports import contents, write_recipe, write_samples
 from tests.support.hub_server import READ_TOKEN, is_large
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EVAL = {"text": str(ROOT / "LICENSE"), "chunks": 2, "chunk_tokens": 32}
 
 

@@ -10,7 +10,7 @@ from fp4mix.errors import InputError
 from fp4mix.quantize.formats.ggml import GGUF_FORMATS, format_for_rows
 from fp4mix.quantize.formats.ggml_scales import SCALE_OF_BYTE
 
-ANSWERS = json.loads((Path(__file__).parent / "data" / "rocmfpx_answers.json").read_text())
+ANSWERS = json.loads((Path(__file__).parents[1] / "data" / "rocmfpx_answers.json").read_text())
 ROCMFPX = [name for name, each in GGUF_FORMATS.items() if each.needs_fork]
 STOCK = ["q4_k", "q5_k", "q6_k", "q5_0", "q5_1", "q8_0", "ggml-nvfp4-unscaled"]
 BLOCKED = [*ROCMFPX, *STOCK, "ggml-nvfp4"]

@@ -6,7 +6,7 @@ from fp4mix.batch.job_list import EvalSettings, JobSettings, read_job_list
 from fp4mix.errors import InputError
 from fp4mix.export.options import ExportOptions
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def read(folder, text):
