@@ -11,8 +11,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, field_validator
 
 from fp4mix.errors import InputError
-from fp4mix.export.options import ExportOptions, Options, Overwrite
-from fp4mix.inputs import Count, Document, read_yaml, suggest
+from fp4mix.export.options import ExportOptions, Overwrite
+from fp4mix.inputs import Count, Document, Options, read_yaml, suggest
 from fp4mix.recipes.loading import builtin_files
 from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
 

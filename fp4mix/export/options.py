@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
-from fp4mix.errors import InputError
-from fp4mix.inputs import Count, explain, read_path
+from fp4mix.inputs import Count, Options, explain
 from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size, one_of
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -32,27 +23,6 @@ class Overwrite(IntEnum):
     # The same model's, unless that touches anything of the user's.
     OWN = 1
     ALWAYS = 2
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
-
-    @classmethod
-    def of(cls, /, **values: Any) -> Self:
-        """None stands for an option that was not given."""
-        try:
-            return cls(**{key: value for key, value in values.items() if value is not None})
-        except ValidationError as error:
-            raise InputError(" ".join(sentence for _, sentence in explain(error, cls))) from None
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _read_path(cls, value: Any, info: ValidationInfo) -> Any:
-        """Every option that may be a path. A job list gives its folder as the context."""
-        assert info.field_name
-        kind = cls.model_fields[info.field_name].annotation
-        is_path = value is not None and Path in (kind, *get_args(kind))
-        return read_path(value, info.field_name, info.context) if is_path else value
 
 
 class PlanOptions(Options):

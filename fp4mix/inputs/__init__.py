@@ -1,7 +1,7 @@
 """Readers for what people write and what checkpoints hold. Each has stated limits and raises InputError."""
 
+from fp4mix.inputs.arguments import Options, read_path
 from fp4mix.inputs.json_text import MAX_JSON_BYTES, parse_json
-from fp4mix.inputs.paths import read_path
 from fp4mix.inputs.sizes import format_size, parse_size
 from fp4mix.inputs.text import open_text, read_text
 from fp4mix.inputs.validation import Count, FieldError, explain, suggest
@@ -12,6 +12,7 @@ __all__ = [
     "Count",
     "Document",
     "FieldError",
+    "Options",
     "explain",
     "format_size",
     "open_text",

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import parse_json
+from fp4mix.inputs.json_text import parse_json
 
 
 class NewerVersionError(InputError):
