@@ -106,7 +106,7 @@ def _decoder_prefix(checkpoint: Checkpoint) -> str:
             return prefix
     raise InputError(
         f"{checkpoint.store.label} has no tensors named like model.layers.0.*, so fp4mix cannot tell which "
-        "matrices vLLM takes quantized. Its architecture needs a model family: see docs/extending.md."
+        "matrices vLLM takes quantized. Its architecture needs a model family: see docs/architecture.md."
     )
 
 

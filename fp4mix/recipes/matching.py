@@ -67,7 +67,7 @@ def _refuse_unknown_stacks(label: str, claimed: list[Weight]) -> None:
         if weight.protected == UNKNOWN_STACK and len(weight.shape) >= 2 and "bias" not in weight.name:
             raise InputError(
                 f"{label} reaches {weight.name}, and {UNKNOWN_STACK}. Add a model family for it "
-                "(docs/extending.md), or keep the experts with a first rule `component: experts`, "
+                "(docs/architecture.md), or keep the experts with a first rule `component: experts`, "
                 "`format: bf16`."
             )
 
