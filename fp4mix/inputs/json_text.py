@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from itertools import accumulate
 from typing import Any
 
 from fp4mix.errors import InputError
@@ -10,10 +9,6 @@ from fp4mix.errors import InputError
 # The index of a trillion-parameter model is about 15 MB and has 150,000 entries.
 MAX_JSON_BYTES = 64_000_000
 MAX_JSON_VALUES = 4_000_000
-MAX_JSON_DEPTH = 64
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def parse_json(data: bytes, label: str, remedy: str = "Mend the file, or download it again.") -> Any:
@@ -22,14 +17,14 @@ def parse_json(data: bytes, label: str, remedy: str = "Mend the file, or downloa
         raise InputError(f"{label} is over the limit of {MAX_JSON_BYTES:,} bytes for JSON. Is it damaged?")
     if data.startswith(b"version https://git-lfs"):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-    encoding = json.detect_encoding(data)
+    if sum(map(data.count, b",[{")) > MAX_JSON_VALUES:
+        raise InputError(f"{label} is over the limit of {MAX_JSON_VALUES:,} JSON values. Is it damaged?")
     try:
-        text = data.decode(encoding)
+        return json.loads(data, object_pairs_hook=unique_keys)
     except UnicodeDecodeError as error:
         raise InputError(f"{label} is not JSON: byte {error.start:,} is not valid Unicode text.") from None
-    _check_structure(data if encoding == "utf-8" else text.encode(), label)
-    try:
-        return json.loads(text, object_pairs_hook=unique_keys)
+    except RecursionError:
+        raise InputError(f"{label} is nested over the limit of Python's stack. Is it damaged?") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{label}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). {remedy}"
@@ -44,14 +39,3 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ValueError(f"the key {key[:200]!r} appears twice. Keep one.")
     return mapping
-
-
-def _check_structure(data: bytes, label: str) -> None:
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    # Dropping adjacent quotes keeps every other mark on its side, and leaves few pieces to split.
-    marks = marks.replace(b'""', b"")
-    if len(marks) - marks.count(b"]") - marks.count(b"}") > MAX_JSON_VALUES:
-        raise InputError(f"{label} is over the limit of {MAX_JSON_VALUES:,} JSON values. Is it damaged?")
-    steps = b"".join(marks.split(b'"')[::2]).translate(_DEPTH_STEPS, b",")
-    if any(map(MAX_JSON_DEPTH.__lt__, accumulate(memoryview(steps).cast("b")))):
-        raise InputError(f"{label} is nested over the limit of {MAX_JSON_DEPTH} levels. Is it damaged?")

@@ -1,6 +1,7 @@
-"""pydantic's errors as causes with advice."""
+"""pydantic's errors, with the key that they concern and advice for a misspelt one."""
 
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import Annotated, Any, get_args
@@ -9,18 +10,6 @@ from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
 
 Location = tuple[str | int, ...]
-
-_EXPECTED = {
-    "bool": "true or false",
-    "dict": "`key: value` lines",
-    "float": "a number",
-    "int": "a whole number",
-    "list": "a list, with `- ` before each item",
-    "model": "`key: value` lines",
-    "path": "a path",
-    "string": "one piece of text",
-    "tuple": "a list, with `- ` before each item",
-}
 
 
 def _refuse_separators(value: Any) -> Any:
@@ -69,19 +58,8 @@ def _cause(problem: ErrorDetails, model: type[BaseModel]) -> str:
         return f"{subject} is missing. Add it."
     if kind == "extra_forbidden":
         return f"unknown key {subject}. {_key_advice(keys, model)}"
-    expected = _EXPECTED.get(kind.split("_")[0]) if kind.endswith(("_type", "_parsing", "_float")) else None
-    demand = f"should be {expected}" if expected else problem["msg"].removeprefix("Input ")
-    return f"{subject} {demand}, but is {_describe(value)}."
-
-
-def _describe(value: Any) -> str:
-    if value is None:
-        return "empty"
-    if isinstance(value, dict):
-        return "a set of keys"
-    if isinstance(value, list | tuple):
-        return "a list" if value else "an empty list"
-    return repr(str(value)[:80])
+    shown = "empty" if value is None else reprlib.repr(value)
+    return f"{subject} is {shown}. {problem['msg']}."
 
 
 def _key_advice(keys: list[str], model: type[BaseModel]) -> str:

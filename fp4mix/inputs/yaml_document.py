@@ -7,13 +7,14 @@ octal number, and `no` as false.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from yaml.composer import Composer
 
 from fp4mix.errors import InputError
 from fp4mix.inputs.text import read_text
@@ -26,8 +27,11 @@ MAX_YAML_DEPTH = 32
 
 _PROBLEMS_SHOWN = 5
 _NULLS = ("", "~", "null", "Null", "NULL")
-_QUOTE_THE_STAR = 'YAML reads a leading * as an alias. Put a pattern in quotes, like "*.mlp.*".'
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PARSER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SYNTAX_ADVICE = (
+    "Indent with spaces, start a title with #, and put single quotes around a pattern like '*.mlp.*' "
+    "or any text that holds a colon or a backslash."
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -62,153 +66,127 @@ class Document:
 
 def read_yaml(path: Path) -> Document:
     text = read_text(path, MAX_YAML_CHARACTERS)
-    if found := re.search(r"^[ -]*(\w+:)?\xa0", text, re.MULTILINE):
-        line = text.count("\n", 0, found.end()) + 1
-        raise InputError(
-            f"{path}, line {line}: a no-break space, as copied from web pages. Type a plain one."
-        )
     try:
-        root = _Builder(path, yaml.parse(text, _LOADER)).document()
+        # To YAML it is a letter, so the line would silently belong to another level.
+        if found := re.search(r"^[ -]*(\w+:)?\xa0", text, re.MULTILINE):
+            line = text.count("\n", 0, found.end()) + 1
+            raise _LineError(line, "a no-break space, as copied from web pages. Type a plain one.")
+        roots = [root for root in yaml.compose_all(text, _Loader) if not _is_null(root)]
+        if not roots:
+            raise InputError(f"{path} is empty.")
+        if len(roots) > 1:
+            raise _LineError(_line(roots[1]), "a second document starts here. Remove the `---` above.")
+        walk = _Walk({(): _line(roots[0])})
+        return Document(path, walk.read(roots[0], (), 0), walk.lines)
+    except _LineError as error:
+        line, cause = error.args
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # An unclosed quote or bracket is only noticed further down.
+        start = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+        cause = f"not valid YAML ({error.problem}{start}). {_SYNTAX_ADVICE}"
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(text.find(chr(error.character)), 0)) + 1
-        raise InputError(
-            f"{path}, line {line}: YAML does not allow the character U+{error.character:04X}. Remove it."
-        ) from None
-    lines: dict[Location, int] = {}
-    return Document(path, _expand(root, (), lines), lines)
+        cause = f"YAML does not allow the character U+{error.character:04X}. Remove it."
+    raise InputError(f"{path}, line {line}: {cause}")
 
 
-@dataclass(frozen=True)
-class _Node:
-    value: str | list[_Node] | dict[str, _Node] | None
-    line: int
-    count: int = 1
-    characters: int = 0
-    depth: int = 0
+class _LineError(Exception):
+    """A line, and what is wrong there."""
 
 
-class _Builder:
-    """Builds from the parser's events, so that a limit stops the work before it is done."""
+class _Composer(Composer):
+    """Composes in Python, since the C composer would build millions of nodes before a limit is checked."""
 
-    def __init__(self, path: Path, events: Iterator[Any]) -> None:
-        self.path = path
-        self.events = events
-        self.anchors: dict[str, _Node] = {}
-        self.count = 0
-        self.characters = 0
+    peek_event: Callable[[], Any]
+    values = depth = 0
 
-    def document(self) -> _Node:
-        root = None
-        for event in self.events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                node = self._node(next(self.events), 0)
-                if node.value is None:
-                    continue
-                if root is not None:
-                    raise self._refuse(node.line, "a second document starts here. Remove the `---` above.")
-                root = node
-        if root is None:
-            raise InputError(f"{self.path} is empty.")
-        return root
-
-    def _refuse(self, line: int, cause: str) -> InputError:
-        return InputError(f"{self.path}, line {line}: {cause}")
-
-    def _node(self, event: Any, depth: int) -> _Node:
-        line = event.start_mark.line + 1
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        self.values += 1
+        _check_limits(event, self.values, self.depth)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self._refuse(line, f"no anchor `&{event.anchor}` is above. {_QUOTE_THE_STAR}")
-            node = self.anchors[event.anchor]
-            self._charge(line, node.count, node.characters, depth + node.depth)
-            return node
+            return super().compose_node(parent, index)
         if event.tag is not None:
-            raise self._refuse(
-                line, "YAML reads a leading ! as a tag. Remove it, or put the value in quotes."
-            )
-        count, characters = self.count, self.characters
-        self._charge(line, 1, len(getattr(event, "value", "")), depth)
-        value: str | list[_Node] | dict[str, _Node] | None
-        children = []
-        if isinstance(event, yaml.ScalarEvent):
-            value = None if not event.style and event.value in _NULLS else event.value
-        else:
-            while not isinstance(inner := next(self.events), yaml.CollectionEndEvent):
-                children.append(self._node(inner, depth + 1))
-            value = children if isinstance(event, yaml.SequenceStartEvent) else self._mapping(children)
-        height = max((child.depth + 1 for child in children), default=0)
-        node = _Node(value, line, self.count - count, self.characters - characters, height)
-        if event.anchor:
-            self.anchors[event.anchor] = node
+            raise _LineError(_line(event), "YAML reads a leading ! as a tag. Remove it, or use quotes.")
+        # Set only once its value is whole, an anchor can be set again and cannot form a cycle.
+        anchor, event.anchor = event.anchor, None
+        self.depth += 1
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        if anchor and node:
+            self.anchors[anchor] = node
         return node
 
-    def _charge(self, line: int, count: int, characters: int, depth: int) -> None:
-        self.count += count
-        self.characters += characters
-        for amount, limit, unit in (
-            (self.count, MAX_YAML_VALUES, "values"),
-            (self.characters, MAX_YAML_CHARACTERS, "characters"),
-            (depth, MAX_YAML_DEPTH, "levels of nesting"),
-        ):
-            if amount > limit:
-                raise self._refuse(line, f"over the limit of {limit:,} {unit}, with aliases expanded.")
 
-    def _mapping(self, children: list[_Node]) -> dict[str, _Node]:
-        mapping: dict[str, _Node] = {}
-        for key, node in zip(children[::2], children[1::2], strict=True):
-            if not isinstance(key.value, str):
-                raise self._refuse(key.line, "a key must be a plain word. Put braces in quotes.")
-            name = re.sub(r"[-\s]", "_", key.value.strip().lstrip("-").lower())
-            if name in mapping:
-                raise self._refuse(
-                    key.line,
-                    f"the key `{name}` is already on line {mapping[name].line}. "
+class _Loader(_Composer, _PARSER):
+    def __init__(self, text: str) -> None:
+        _PARSER.__init__(self, text)
+        _Composer.__init__(self)
+
+
+@dataclass
+class _Walk:
+    """Turns nodes into plain data, noting lines and counting what aliases expand to."""
+
+    lines: dict[Location, int]
+    values: int = 0
+    characters: int = 0
+
+    def read(self, node: yaml.Node, at: Location, depth: int) -> Any:
+        self.values += 1
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        _check_limits(node, self.values, depth, self.characters)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, at, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            items = []
+            for index, item in enumerate(node.value):
+                self.lines[*at, index] = _line(item)
+                items.append(self.read(item, (*at, index), depth + 1))
+            return items
+        return None if _is_null(node) else node.value
+
+    def _mapping(self, node: yaml.MappingNode, at: Location, depth: int) -> dict[str, Any]:
+        pairs: dict[str, tuple[int, yaml.Node]] = {}
+        for key, value in node.value:
+            if not isinstance(word := self.read(key, at, depth), str):
+                raise _LineError(_line(key), "a key must be a plain word. Put braces in quotes.")
+            name = re.sub(r"[-\s]", "_", word.strip().lstrip("-").lower())
+            if name in pairs:
+                raise _LineError(
+                    _line(key),
+                    f"the key `{name}` is already on line {pairs[name][0]}. "
                     "Keep one, or start a new list item with `- `.",
                 )
-            mapping[name] = _Node(node.value, key.line)
-        if merged := mapping.pop("<<", None):
-            for base in merged.value if isinstance(merged.value, list) else [merged]:
-                if not isinstance(base.value, dict):
-                    raise self._refuse(merged.line, "`<<` takes the alias of a set of keys.")
-                mapping = base.value | mapping
+            pairs[name] = _line(key), value
+        mapping: dict[str, Any] = {}
+        # PyYAML's flatten_mapping would hide repeated keys, and do its work before it can be counted.
+        if "<<" in pairs:
+            line, merged = pairs.pop("<<")
+            for base in reversed(merged.value if isinstance(merged, yaml.SequenceNode) else [merged]):
+                if not isinstance(base, yaml.MappingNode):
+                    raise _LineError(line, "`<<` takes the alias of a set of keys.")
+                mapping |= self.read(base, at, depth)
+        for name, (line, value) in pairs.items():
+            self.lines[*at, name] = line
+            mapping[name] = self.read(value, (*at, name), depth)
         return mapping
 
 
-def _expand(node: _Node, at: Location, lines: dict[Location, int]) -> Any:
-    lines[at] = node.line
-    if isinstance(node.value, dict):
-        return {key: _expand(child, (*at, key), lines) for key, child in node.value.items()}
-    if isinstance(node.value, list):
-        return [_expand(child, (*at, index), lines) for index, child in enumerate(node.value)]
-    return node.value
+def _check_limits(place: Any, values: int, depth: int, characters: int = 0) -> None:
+    for amount, limit, unit in (
+        (values, MAX_YAML_VALUES, "values"),
+        (characters, MAX_YAML_CHARACTERS, "characters"),
+        (depth, MAX_YAML_DEPTH, "levels of nesting"),
+    ):
+        if amount > limit:
+            raise _LineError(_line(place), f"over the limit of {limit:,} {unit}, with aliases expanded.")
 
 
-def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> InputError:
-    context = error.context or ""
-    # An unclosed quote or bracket is only noticed further down.
-    unclosed = any(word in context for word in ("quoted scalar", "flow", "simple key"))
-    mark = (error.context_mark if unclosed else None) or error.problem_mark
-    lines = text.split("\n")
-    index = min(mark.line if mark else 0, len(lines) - 1)
-    line = lines[index]
-    # The parser stumbles over a title only on the next key.
-    loose = [number for number, each in enumerate(lines[: index + 1]) if re.fullmatch(r"[\w`][^:]*", each)]
-    if loose:
-        index = loose[0]
-        cause = f"{lines[index][:40]!r} is not `key: value`. Start a title with #, and remove a code fence."
-    elif "alias" in context:
-        cause = _QUOTE_THE_STAR
-    elif re.match(r"[ -]*\t", line):
-        cause = "this line is indented with a tab, which YAML does not allow. Use spaces."
-    elif "nesting depth" in (error.problem or ""):
-        cause = f"over the limit of {MAX_YAML_DEPTH} levels of nesting."
-    elif "escape" in (error.problem or "") or "hexdecimal" in (error.problem or ""):
-        cause = "a backslash in double quotes starts an escape. Use single quotes."
-    else:
-        cause = (
-            f"not valid YAML ({error.problem}). Check the indentation, the quotes and the brackets, "
-            "and quote any text that holds a colon."
-        )
-    return InputError(f"{path}, line {index + 1}: {cause}")
+def _line(place: Any) -> int:
+    return place.start_mark.line + 1
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.style and node.value in _NULLS

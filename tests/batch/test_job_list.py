@@ -74,7 +74,7 @@ def test_paths_start_at_the_list_and_never_at_the_current_folder(tmp_path, monke
     ("line", "message"),
     [
         ("sampels: 4", "line 4: unknown key `sampels`. Did you mean `samples`"),
-        ("samples: many", "line 4: `samples` should be a whole number"),
+        ("samples: many", "line 4: `samples` is 'many'. .* valid integer"),
         ("samples: 1.000", "line 4: .*ambiguous"),
         ("eval: {chunks: 1.000}", "line 4: .*ambiguous"),
         ("eval: {chunk_tokens: 16.000}", "line 4: .*ambiguous"),
@@ -103,7 +103,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, message):
     ("text", "message"),
     [
         ("jobs: []", "`jobs`"),
-        ("- source: a/b", "`key: value` lines"),
+        ("- source: a/b", "line 1: the file is .* valid dictionary"),
         ("job: [{}]", "Did you mean `jobs`"),
         ("jobs:\n  - source: a/b", "line 2: `output` is missing"),
         ("jobs:\n  - {source: [a/b, c/d], output: c}", "line 2: `source` should be"),
@@ -124,6 +124,6 @@ def test_the_documented_list_reads_and_its_keys_are_all_documented(tmp_path):
 
 
 @pytest.mark.parametrize("first", ["Nightly exports", "```yaml"])
-def test_a_title_or_a_code_fence_is_named_on_its_own_line(tmp_path, first):
-    with pytest.raises(InputError, match=f"line 1: '{first}' is not `key: value`. Start a title with #"):
+def test_a_title_or_a_code_fence_is_refused_with_advice(tmp_path, first):
+    with pytest.raises(InputError, match=r"line [13]: not valid YAML .*start a title with #"):
         read(tmp_path, f"{first}\n\njobs:\n  - source: a/b\n    output: c\n")

@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict
 
 from fp4mix.errors import InputError
 from fp4mix.inputs import format_size, parse_json, parse_size, read_text, read_yaml
-from fp4mix.inputs.json_text import MAX_JSON_DEPTH
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"]
@@ -77,20 +76,10 @@ def test_printed_sizes():
     assert [format_size(size) for size in (0, 999_999, 47_772_692_520)] == ["0 B", "1.000 MB", "47.77 GB"]
 
 
-def depth_of(value):
-    if not isinstance(value, list | dict):
-        return 0
-    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
-
-
 @seeded
 @given(json_values, st.sampled_from(ENCODINGS), st.booleans())
-def test_json_is_read_up_to_exactly_its_depth_limit(value, encoding, escape):
-    for _ in range(MAX_JSON_DEPTH - depth_of(value)):
-        value = [value]
-    assert parse_json(json.dumps(value, ensure_ascii=escape).encode(encoding), "x") == value
-    with pytest.raises(InputError, match="nested over the limit"):
-        parse_json(json.dumps([value], ensure_ascii=escape).encode(encoding), "x")
+def test_json_is_the_same_however_it_was_saved(value, encoding, escape):
+    assert parse_json(json.dumps([value], ensure_ascii=escape).encode(encoding), "x") == [value]
 
 
 @seeded
@@ -147,6 +136,23 @@ def test_yaml_guesses_no_types_and_merges_aliases(saved):
     }
 
 
+def test_an_anchor_may_be_set_again_and_the_first_merged_one_wins(saved):
+    text = "- &a {x: 1}\n- &b {<<: *a, y: 1}\n- &a {x: 2, z: 2}\n- <<: [*b, *a]"
+    document = read_yaml(saved(text))
+    assert document.data[3] == {"x": "1", "y": "1", "z": "2"}
+    assert [document.lines[3, key] for key in "xyz"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("[" * 1_000_000, "nesting"), ("- " * 500_000, "nesting"), ("&a {<<: *a}", "undefined alias")],
+    ids=["brackets", "dashes", "cycle"],
+)
+def test_endless_yaml_is_refused(saved, text, cause):
+    with pytest.raises(InputError, match=f"line 1: .*{cause}"):
+        read_yaml(saved(text))
+
+
 def test_a_merged_value_is_blamed_on_its_own_line(saved):
     class Job(BaseModel):
         model_config = ConfigDict(extra="forbid")
@@ -160,14 +166,14 @@ def test_a_merged_value_is_blamed_on_its_own_line(saved):
     assert [line.split(", ", 1)[1] for line in str(refusal.value).splitlines()] == [
         "line 4: unknown key `sorce`. Did you mean `source`?",
         "line 4: `source` is missing. Add it.",
-        "line 2: `samples` should be a whole number, but is 'many'.",
+        "line 2: `samples` is 'many'. Input should be a valid integer, unable to parse string as an integer.",
     ]
 
 
 UNDER_A_CAP = r"""
 import resource, sys
 from pathlib import Path
-from fp4mix.calibration.data_files import read_records
+from fp4mix.calibration.data.files import read_records
 from fp4mix.errors import InputError
 from fp4mix.inputs import parse_json, read_yaml
 
@@ -185,7 +191,9 @@ for attempt in (
     lambda: read_yaml(saved("a", chain("[*aN, *aN, *aN, *aN, *aN, *aN]", 25))),
     lambda: read_yaml(saved("a", chain("[*aN]", 5000))),
     lambda: read_yaml(saved("a", "a: &a " + "x" * 1_000_000 + "\nb: [" + "*a, " * 10_000 + "]")),
-    lambda: read_yaml(saved("a", "[" * 1_000_000)),
+    lambda: read_yaml(saved("a", "[\n" * 1_000_000)),
+    lambda: read_yaml(saved("a", "[" + "a," * 1_900_000 + "]")),
+    lambda: read_yaml(saved("a", chain("{<<: [*aN, *aN, *aN, *aN]}", 12).replace("[x]", "{x: y}"))),
     lambda: read_yaml(Path("/dev/zero")),
     lambda: parse_json(b"[" * 1_000_000, "x"),
     lambda: parse_json(b"[" + b"[]," * 20_000_000 + b"0]", "x"),
@@ -208,8 +216,10 @@ def test_oversized_input_is_refused_within_a_gibibyte(tmp_path):
         "32 levels of nesting",
         "4,000,000 characters",
         "32 levels of nesting",
+        "200,000 values",
+        "200,000 values",
         "4,000,000 characters",
-        "64 levels",
+        "Python's stack",
         "4,000,000 JSON values",
         "64,000,000 bytes for JSON",
         "8,000,000 characters",
