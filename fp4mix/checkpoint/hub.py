@@ -18,7 +18,6 @@ from huggingface_hub.utils._xet import abort_xet_session
 
 from fp4mix.checkpoint.hub_errors import hub_errors
 from fp4mix.checkpoint.hub_listing import TIMEOUT_SECONDS, find_listing, snapshot_folder
-from fp4mix.checkpoint.hub_listing import list_repository as list_repository
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import Fp4mixError, InputError
 

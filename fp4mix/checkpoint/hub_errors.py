@@ -27,6 +27,38 @@ class HubUnreachableError(Fp4mixError):
     """The network or the Hub is down, so the same request may succeed later."""
 
 
+# By the client's class of error, or else by HTTP status: what we raise, and why. The first that fits wins.
+_REASONS: dict[type[Exception] | int, tuple[type[Fp4mixError], str]] = {
+    errors.HFValidationError: (InputError, "that is not a valid Hub id. Write it as OWNER/NAME."),
+    errors.LocalTokenNotFoundError: (InputError, f"no token was found; {_LOGIN}."),
+    errors.GatedRepoError: (
+        InputError,
+        f"the repository is gated. Accept its terms on its Hub page, then {_LOGIN}.",
+    ),
+    errors.RevisionNotFoundError: (
+        InputError,
+        "it has no such revision. Pass one of its branches, tags or commits.",
+    ),
+    errors.RepositoryNotFoundError: (
+        InputError,
+        f"the Hub has no such repository. Check the spelling; if it is private, {_LOGIN}.",
+    ),
+    errors.OfflineModeIsEnabled: (HubUnreachableError, "HF_HUB_OFFLINE is set. Unset it to use the Hub."),
+    401: (InputError, f"the Hub refused the token ({{}}); {_LOGIN}."),
+    403: (InputError, "access is denied ({}). Use a token that has this permission."),
+    412: (Fp4mixError, "someone else committed to it meanwhile. Run the command again."),
+    429: (HubUnreachableError, "the Hub's rate limit is reached ({}). Run the command again later."),
+    # And any higher status.
+    500: (HubUnreachableError, "the Hub failed ({}). Run the command again later."),
+    errors.HfHubHTTPError: (Fp4mixError, "the Hub refused the request ({})."),
+    Exception: (
+        HubUnreachableError,
+        "the Hub cannot be reached ({}). Check the network, the proxy and HF_ENDPOINT, "
+        "then run the command again.",
+    ),
+}
+
+
 @contextmanager
 def hub_errors(repo_id: str, action: str) -> Iterator[None]:
     """`action` completes "Cannot ...", as in "download config.json from"."""
@@ -58,44 +90,14 @@ def _is_failed_transfer(error: Exception) -> bool:
 
 
 def _explain(error: BaseException) -> tuple[type[Fp4mixError], str]:
-    match error:
-        case errors.HFValidationError():
-            return InputError, "that is not a valid Hub id. Write it as OWNER/NAME."
-        case errors.LocalTokenNotFoundError():
-            return InputError, f"no token was found; {_LOGIN}."
-        case errors.GatedRepoError():
-            return InputError, f"the repository is gated. Accept its terms on its Hub page, then {_LOGIN}."
-        case errors.RevisionNotFoundError():
-            return InputError, "it has no such revision. Pass one of its branches, tags or commits."
-        case errors.RepositoryNotFoundError():
-            return (
-                InputError,
-                f"the Hub has no such repository. Check the spelling; if it is private, {_LOGIN}.",
-            )
-        case errors.OfflineModeIsEnabled():
-            return HubUnreachableError, "HF_HUB_OFFLINE is set. Unset it to use the Hub."
-        case errors.HfHubHTTPError():
-            return _explain_status(error.response.status_code, error.server_message)
-    return HubUnreachableError, (
-        f"the Hub cannot be reached ({str(error) or type(error).__name__}). "
-        "Check the network, the proxy and HF_ENDPOINT, then run the command again."
+    status, detail = 0, str(error) or type(error).__name__
+    if isinstance(error, errors.HfHubHTTPError):
+        # The client's own text holds the URL, which may be signed.
+        status = error.response.status_code
+        detail = f"HTTP {status}: {error.server_message}" if error.server_message else f"HTTP {status}"
+    kind, reason = next(
+        row
+        for key, row in _REASONS.items()
+        if (key == min(status, 500) if isinstance(key, int) else isinstance(error, key))
     )
-
-
-def _explain_status(status: int, message: str | None) -> tuple[type[Fp4mixError], str]:
-    # The client's own text holds the URL, which may be signed.
-    answer = f"HTTP {status}: {message}" if message else f"HTTP {status}"
-    if status == 401:
-        return InputError, f"the Hub refused the token ({answer}); {_LOGIN}."
-    if status == 403:
-        return InputError, f"access is denied ({answer}). Use a token that has this permission."
-    if status == 412:
-        return Fp4mixError, "someone else committed to it meanwhile. Run the command again."
-    if status == 429:
-        return (
-            HubUnreachableError,
-            f"the Hub's rate limit is reached ({answer}). Run the command again later.",
-        )
-    if status >= 500:
-        return HubUnreachableError, f"the Hub failed ({answer}). Run the command again later."
-    return Fp4mixError, f"the Hub refused the request ({answer})."
+    return kind, reason.format(detail)

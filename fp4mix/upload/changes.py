@@ -8,7 +8,8 @@ from pathlib import Path
 
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from fp4mix.checkpoint.hub import download_range, list_repository
+from fp4mix.checkpoint.hub import download_range
+from fp4mix.checkpoint.hub_listing import list_repository
 from fp4mix.errors import InputError
 from fp4mix.output.card import read_card, render_card
 from fp4mix.output.card_text import card_sections

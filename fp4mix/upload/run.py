@@ -11,8 +11,8 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import LocalTokenNotFoundError
 from huggingface_hub.utils.sha import git_hash
 
-from fp4mix.checkpoint.hub import list_repository
 from fp4mix.checkpoint.hub_errors import HubUnreachableError
+from fp4mix.checkpoint.hub_listing import list_repository
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import Fp4mixError
 from fp4mix.output.manifest import CARD_NAME, Manifest, read_manifest, record_bytes
