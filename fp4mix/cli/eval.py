@@ -38,9 +38,23 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Measure how far the predictions of OUT are from those of its source."""
-    options = flags.as_options(locals())
     with show_progress() as progress:
-        result = fp4mix.evaluate_checkpoint(**options, progress=progress)
+        result = fp4mix.evaluate_checkpoint(
+            output,
+            flags.only("source", source),
+            text=flags.only("text", text),
+            chunks=chunks,
+            chunk_tokens=chunk_tokens,
+            weights_only=weights_only,
+            variant=flags.only("variant", variant),
+            cache=cache,
+            record=record,
+            device=device,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            stream_download=stream_download,
+            progress=progress,
+        )
     if as_json:
         alone = result.quality.model_dump() if len(result.variants) == 1 else {}
         print_json(alone | {"variants": result.variants, "recorded": result.recorded})

@@ -36,11 +36,29 @@ def export(
     as_json: flags.Json = False,
 ) -> None:
     """Quantize SOURCE into the folder OUT. Run it again to go on after an interruption."""
-    options = flags.as_options(locals())
     from fp4mix.inputs import format_size
 
     with show_progress() as progress:
-        result = fp4mix.export_model(**options, progress=progress)
+        result = fp4mix.export_model(
+            source,
+            output,
+            recipe=flags.only("recipe", recipe),
+            rounding=rounding,
+            target_size=target_size,
+            calib=flags.only("calib", calib),
+            samples=samples,
+            seq_len=seq_len,
+            imatrix=flags.only("imatrix", imatrix),
+            save_imatrix=save_imatrix,
+            device=device,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            stream_download=stream_download,
+            shard_size=shard_size,
+            base_model=base_model,
+            overwrite=overwrite,
+            progress=progress,
+        )
     if as_json:
         print_json(result)
         return

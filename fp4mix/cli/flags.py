@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -18,15 +17,6 @@ def only(name: str, values: list[str] | None) -> Any:
         )
         raise InputError(f"--{name} is given more than once, and only one can be used. {remedy}")
     return values[0] if values else None
-
-
-def as_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """A command's arguments, as its function takes them."""
-    return {
-        name: only(name, value) if isinstance(value, list) else value
-        for name, value in arguments.items()
-        if name != "as_json"
-    }
 
 
 def _text(metavar: str, description: str) -> Any:

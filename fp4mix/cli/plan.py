@@ -24,10 +24,23 @@ def plan(
     as_json: flags.Json = False,
 ) -> None:
     """Show what an export would write, from the headers alone."""
-    options = flags.as_options(locals())
     from fp4mix.inputs import format_size
 
-    result = fp4mix.plan_export(**options)
+    result = fp4mix.plan_export(
+        source,
+        recipe=flags.only("recipe", recipe),
+        rounding=rounding,
+        target_size=target_size,
+        calib=flags.only("calib", calib),
+        samples=samples,
+        seq_len=seq_len,
+        imatrix=flags.only("imatrix", imatrix),
+        device=device,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        stream_download=stream_download,
+        shard_size=shard_size,
+    )
     if as_json:
         print_json(result)
         return
