@@ -17,6 +17,7 @@ from fp4mix.output.manifest import MANIFEST_NAME, SOURCE_CARD_NAME, Manifest, Va
 from fp4mix.output.markdown import METADATA, code, code_block, table, text
 from fp4mix.output.report import REPORT_PAGE_NAME, Quality, Report
 from fp4mix.output.serve_command import docker_command, serve_command
+from fp4mix.quantize.formats.ggml import GGUF_FORMATS
 
 _FORK = "[HarshaVardhan3002/ROCmFPX](https://github.com/HarshaVardhan3002/ROCmFPX)"
 _LICENCE_FILE = re.compile(r"(licen[cs]e|copying|notice|use_policy)[^/]*", re.IGNORECASE)
@@ -136,8 +137,6 @@ def _serve(folder: Path, repo_id: str | None) -> list[str]:
 
 
 def _run_gguf(manifest: Manifest, repo_id: str | None) -> list[str]:
-    from fp4mix.quantize.formats.ggml import GGUF_FORMATS
-
     builds: dict[str, list[str]] = {}
     for variant in manifest.variants:
         formats = [GGUF_FORMATS[row.format] for row in variant.components if row.format in GGUF_FORMATS]

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from fp4mix.inputs.records import Record, parse_record, replace_text
+from fp4mix.output.report_page import render_page
 
 REPORT_NAME = "fp4mix-report.json"
 REPORT_PAGE_NAME = "fp4mix-report.html"
@@ -104,7 +105,5 @@ def parse_report(data: bytes, where: object) -> Report:
 
 
 def write_report(folder: Path, report: Report) -> None:
-    from fp4mix.output.report_page import render_page  # It imports this module.
-
     replace_text(folder / REPORT_NAME, report.to_json())
     replace_text(folder / REPORT_PAGE_NAME, render_page(report))

@@ -9,12 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 from statistics import fmean, median, median_low
-
-import jinja2
+from typing import TYPE_CHECKING
 
 from fp4mix.output import report_chart
-from fp4mix.output.report import MatrixError, Report, VariantReport
 from fp4mix.output.report_chart import Chart, layer_chart
+
+if TYPE_CHECKING:
+    from fp4mix.output.report import MatrixError, Report, VariantReport
 
 _LISTED = 10
 
@@ -36,6 +37,8 @@ class ComponentSummary:
 
 
 def render_page(report: Report) -> str:
+    import jinja2  # Slow to import, and `verify` has no use for it.
+
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
