@@ -29,8 +29,7 @@ _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation\b")
 def damaged_files(store: FileStore, names: Iterable[str]) -> Iterator[str]:
     """A sentence for each of these files that transformers reads and could not parse."""
     for name in names:
-        is_text = name.endswith((".json", ".jinja", ".py")) and store.sizes[name] <= MAX_JSON_BYTES
-        if is_text and LOADED_FILE.fullmatch(name) and (fault := _fault(name, store.path(name).read_bytes())):
+        if LOADED_FILE.fullmatch(name) and (fault := _fault(store, name)):
             yield f"{name} in {store.label} is cut short or damaged ({fault})."
 
 
@@ -39,7 +38,13 @@ def require_whole(store: FileStore, names: Iterable[str]) -> None:
         raise InputError(f"{damage} A server could not load it. Download or copy the file again.")
 
 
-def _fault(name: str, data: bytes) -> Exception | None:
+def _fault(store: FileStore, name: str) -> Exception | None:
+    # A tokenizer of single characters has no merges.
+    if not store.sizes[name] and name != "merges.txt":
+        return ValueError("it is empty")
+    if not name.endswith((".json", ".jinja", ".py")) or store.sizes[name] > MAX_JSON_BYTES:
+        return None
+    data = store.path(name).read_bytes()
     try:
         if name.endswith(".json"):
             json.loads(data.decode(), object_pairs_hook=len)

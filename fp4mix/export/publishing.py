@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
-from fp4mix.checkpoint.source import CONFIG_NAME, NUMBERED_SHARD
+from fp4mix.checkpoint.source import CONFIG_NAME, NUMBERED_SHARD, SINGLE_SHARD_NAME
 from fp4mix.errors import InputError
 from fp4mix.export.destination import PUBLISHING, arriving_export, readable_manifest, work_folder
 from fp4mix.export.job import Job
@@ -65,8 +65,11 @@ def check_replaceable(job: Job, wanted: Iterable[str] | None = None) -> _Outgoin
         replaced = old.variant(target.variant)
         stale = {MANIFEST_NAME, *replaced.files} if replaced else set()
     else:
-        # Loaders would take a numbered shard for one of the new export's.
-        stale = {*_DOCUMENTS, *listed, *filter(NUMBERED_SHARD.search, _entries(output))}
+        # Loaders would take a stray shard for one of the new export's.
+        shards = (
+            name for name in _entries(output) if name == SINGLE_SHARD_NAME or NUMBERED_SHARD.search(name)
+        )
+        stale = {*_DOCUMENTS, *listed, *shards}
     # The command's own inputs stay, even those that an earlier export wrote.
     inputs = (job.options.recipe, job.options.imatrix, job.plan.recipe.calibration.location)
     used = {Path(path).resolve() for path in inputs if path}
@@ -77,7 +80,8 @@ def check_replaceable(job: Job, wanted: Iterable[str] | None = None) -> _Outgoin
             if (path := _occupant(output, name)) and not _is_ours(output, path, record):
                 raise InputError(
                     f"{path} is in the way of this export, and was added or changed since the last. Move "
-                    "it, or pass --overwrite (`overwrite: true` in a job list), which only renames it."
+                    "it, delete it if it is only damaged, or pass --overwrite (`overwrite: true` in a job "
+                    "list), which only renames it."
                 )
     return _Outgoing(files=files)
 
@@ -210,8 +214,10 @@ def _is_ours(output: Path, path: Path, record: FileRecord | None) -> bool:
         return False
     if path.parent == output and path.name in _DOCUMENTS:
         return True
-    # Hashing the weights would take minutes, and a change in them is damage sooner than an edit.
-    return record is not None and (path.suffix in (".safetensors", ".gguf") or record_file(path) == record)
+    if record is None or path.stat().st_size != record.size:
+        return False
+    # Hashing the weights would take minutes.
+    return path.suffix in (".safetensors", ".gguf") or record_file(path) == record
 
 
 def _is_copy(path: Path, incoming: Path) -> bool:

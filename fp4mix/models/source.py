@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,14 +47,25 @@ _INNER_WRAPPER = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrap
 _OUTER_WRAPPER = re.compile(r"((?:module\.)+)")
 # In a known text model, so does whatever stands before the decoder, such as a trainer's attribute.
 _BEFORE_DECODER = re.compile(r"(.+\.)(?:model|backbone)\.layers\.")
+# Beside towers, `language_model` belongs to the decoder's own name.
+_BEFORE_LANGUAGE_MODEL = re.compile(
+    r"(.+\.)(?:model\.language_model|language_model\.(?:model|backbone))\.layers\."
+)
 _HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def _is_known(config: object) -> bool:
+    return isinstance(config, Mapping) and any(config.get("model_type") in f.model_types for f in FAMILIES)
 
 
 def true_names(config: Config, stored: Collection[str]) -> dict[str, str]:
     """The name that loaders look for, by each stored name that is another."""
     names = {name: _INNER_WRAPPER.sub("", name) for name in stored}
-    is_known = any(config.get("model_type") in family.model_types for family in FAMILIES)
-    wrappers = (_BEFORE_DECODER, _OUTER_WRAPPER) if is_known else (_OUTER_WRAPPER,)
+    is_known = _is_known(config)
+    wrappers = [_BEFORE_DECODER] if is_known else []
+    if any(map(_is_known, (config, *config.values()))):
+        wrappers.append(_BEFORE_LANGUAGE_MODEL)
+    wrappers.append(_OUTER_WRAPPER)
     matches = (wrapper.match(name) for wrapper in wrappers for name in names.values())
     prefix = next((match[1] for match in matches if match), "")
     if all(name.startswith(prefix) for name in names.values()):

@@ -7,7 +7,14 @@ from functools import partial
 
 from fp4mix.checkpoint.safetensors import read_header
 from fp4mix.checkpoint.side_files import damaged_files
-from fp4mix.checkpoint.source import CONFIG_NAME, INDEX_NAME, NUMBERED_SHARD, Checkpoint, read_json
+from fp4mix.checkpoint.source import (
+    CONFIG_NAME,
+    INDEX_NAME,
+    NUMBERED_SHARD,
+    SINGLE_SHARD_NAME,
+    Checkpoint,
+    read_json,
+)
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import StoredTensor
 from fp4mix.errors import InputError
@@ -58,6 +65,10 @@ def open_despite_faults(store: FileStore, findings: Findings) -> Checkpoint | No
     if index:
         findings.problems += _disagreements(index, tensors)
         findings.oddities += [f"{name} is not in {INDEX_NAME}." for name in numbered if name not in shards]
+        if SINGLE_SHARD_NAME in present and SINGLE_SHARD_NAME not in shards:
+            findings.oddities.append(
+                f"{SINGLE_SHARD_NAME} is not in {INDEX_NAME}, and transformers loads it instead. Move it."
+            )
     elif numbered:
         findings.problems.append(f"{INDEX_NAME} is missing.")
     return Checkpoint(store, config, tensors)

@@ -86,6 +86,8 @@ def test_the_commands_own_inputs_stay_even_if_an_export_wrote_them(source, tmp_p
         (MAX, SEARCH, "tokenizer_config.json"),
         (MAX, SEARCH, "model-00002-of-00002.safetensors"),
         (Q8, FAST, "model-Q4_0_ROCMFP4_FAST.gguf"),
+        (MAX, SEARCH, "model-00001-of-00001.safetensors"),
+        (MAX, SEARCH, "model.safetensors"),
         (Q8, FAST, "LICENSE"),
     ],
 )
@@ -106,6 +108,22 @@ def test_what_is_the_users_and_in_the_way_is_refused_or_else_renamed(
     assert [(out / f"{name}.kept-{number}").read_bytes() for number in (1, 2)] == [b"older", before[name]]
     assert f"kept as {name}.kept-2" in caplog.text
     assert verify_checkpoint(out).problems == []
+
+
+def test_a_batch_names_a_cut_short_file_and_mends_it_once_it_is_deleted(source, tmp_path):
+    out = export_model(source, tmp_path / "out", **Q8).output
+    [path], clean = out.glob("*.gguf"), contents(out, "*.gguf")
+    os.truncate(path, 1000)
+    assert "delete it if it is only damaged" in batch(source, out, Q8)[0].error
+    path.unlink()
+    rerun_batch(source, out, Q8)
+    assert contents(out, "*.gguf") == clean
+
+
+def test_verify_finds_a_whole_model_beside_the_shards(source, tmp_path):
+    out = export_model(source, tmp_path / "out", **MAX).output
+    shutil.copy(source / "model.safetensors", out)
+    assert "transformers loads it instead" in " ".join(verify_checkpoint(out).problems)
 
 
 def test_nothing_is_removed_or_written_through_a_link(source, tmp_path):

@@ -19,6 +19,7 @@ from fp4mix import (
     run_batch,
     verify_checkpoint,
 )
+from fp4mix.models.source import open_source
 from tests.support.decode import read_tensors
 from tests.support.exports import contents, copy_of, edit_json, write_samples
 
@@ -176,6 +177,24 @@ def test_a_wrappers_name_is_taken_off(tiny, tmp_path, wrapper):
         name: each.tobytes() for name, each in plain.items()
     }
     assert verify_checkpoint(result.output, source).ok
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "bolt"])
+@pytest.mark.parametrize("prefix", ["", "model.", "base_model.model."])
+def test_a_model_with_towers_loses_only_the_wrappers_name(tiny, tmp_path, kind, prefix):
+    source = copy_of(tiny(kind, shards=1), tmp_path)
+    (source / INDEX).unlink(missing_ok=True)
+    names = []
+    rename(source / SINGLE, lambda name: names.append(name) or prefix + name)
+    assert open_source(source).checkpoint.tensors.keys() == {*names}
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.model", "configuration_llama.py"])
+def test_an_empty_side_file_is_refused(tiny, tmp_path, name):
+    source = copy_of(tiny("llama"), tmp_path)
+    (source / name).write_bytes(b"")
+    with pytest.raises(InputError, match=f"{name} in source .*it is empty"):
+        export_model(source, tmp_path / "out", **VLLM)
 
 
 def test_verify_finds_a_wrappers_name_and_a_cut_tokenizer(tiny, tmp_path):
