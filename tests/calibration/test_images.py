@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -189,11 +190,15 @@ def test_an_image_beyond_the_models_positions_is_refused(load):
         load({"text": "1" * 5000 + "<image>", "image": "two.png"})
 
 
-def test_a_folder_of_images_with_captions_gives_the_same_samples(load, tmp_path):
+@pytest.mark.parametrize("name", ["set", "zipped", "zipped/set.zip"])
+def test_a_folder_of_images_with_captions_gives_the_same_samples(load, tmp_path, name):
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / "two.png").write_bytes(png(33, 90))
     (tmp_path / "set" / "metadata.jsonl").write_text('{"file_name": "two.png", "text": "Noise."}')
-    assert load(data=tmp_path / "set").digest == load({"text": "Noise.", "image": "two.png"}).digest
+    for note in ("LICENSE.txt", "notes.txt"):
+        (tmp_path / "set" / note).write_text("Not data.")
+    shutil.make_archive(tmp_path / "zipped" / "set", "zip", tmp_path / "set")
+    assert load(data=tmp_path / name).digest == load({"text": "Noise.", "image": "two.png"}).digest
 
 
 def test_a_text_model_refuses_images(load, tiny):

@@ -71,9 +71,16 @@ def write_folder(path):
     (path / "more").mkdir(parents=True)
     (path / "a[1].jsonl").write_bytes(as_lines(ROWS[:2]))
     (path / "more" / "b.jsonl.gz").write_bytes(gzip.compress(as_lines(ROWS[2:])))
-    for name in ("._a.jsonl", "README.md", "dev-notes.txt"):
+    for name in ("._a.jsonl", "README.md", "dev-notes.txt", "LICENSE.txt", "requirements.txt"):
         (path / name).write_text("Not data.")
     return path
+
+
+def write_among_others(path):
+    path.mkdir()
+    (path / "train.jsonl").write_bytes(as_lines(ROWS))
+    for name in ("notes.txt", "sources.txt", "test.csv", "dev.csv", "plot.png"):
+        (path / name).write_text("text\nNot these.")
 
 
 def write_archive(kind):
@@ -120,6 +127,7 @@ CONTAINERS = {
     "a.tar.gz": write_archive("gztar"),
     "folder[1]": write_folder,
     "a.parquet": lambda path: pyarrow.parquet.write_table(pyarrow.table(COLUMNS), path),
+    "among others": write_among_others,
     "card": write_with_card,
     "saved": save_to_disk,
     "splits": save_splits_as_json,
@@ -177,6 +185,12 @@ LAYOUTS = {
         [turn("user", "Hi."), turn("assistant", "Hello."), *EXCHANGE],
     ),
     "another history": ({"question": "Why?", "answer": "Because.", "history": "Edited twice"}, EXCHANGE),
+    "a history of words": ({"question": "Why?", "answer": "Because.", "history": ["x", "y"]}, EXCHANGE),
+    "a reply in JSON": (
+        {"instruction": "Why?", "output": '{"from":"USD","value":3}'},
+        [ASK, turn("assistant", '{"from":"USD","value":3}')],
+    ),
+    "a refusal": ({"messages": [ASK, turn("assistant", None, refusal="no")]}, [ASK, turn("assistant", "")]),
     "Alpaca preference": ({"instruction": "Why?", "chosen": "Because.", "rejected": "No."}, EXCHANGE),
     "ShareGPT preference": (
         {"conversations": [HUMAN], "chosen": said("gpt", "Because."), "rejected": said("gpt", "No.")},

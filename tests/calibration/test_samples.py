@@ -93,6 +93,7 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
     "renamed.jsonl.txt": lines(ROWS),
+    "version.txt": lines([{"version": 1}, *ROWS]),
     "comma.csv": table(CELLS),
     "excel.csv": ("sep=;\n" + table([["ID", "Text"], *CELLS[1:], ["", ""]], delimiter=";")).encode(
         "utf-8-sig"
@@ -266,6 +267,28 @@ def test_in_a_single_column_separators_are_text(load, name):
     assert load(name, "\n".join(["text", *texts])).digest == load("a.jsonl", lines(texts)).digest
 
 
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("#id,text\n1,hello\n2,text\n3,world", ["hello", "text", "world"]),
+        ("# id,text\n1,question\n2,world", ["question", "world"]),
+        ("# columns: id, text\nid,text\n1,hello", ["hello"]),
+        ("id,text\na,text\nb,world", ["text", "world"]),
+        ('text\nquestion\n"f(\na, text, b)"', ["question", "f(\na, text, b)"]),
+    ],
+)
+def test_a_row_or_comment_that_names_a_column_is_not_the_header(tmp_path, content, texts):
+    (tmp_path / "a.csv").write_text(content)
+    assert [record["text"] for _, record in read_records(tmp_path / "a.csv")] == texts
+
+
+def test_a_row_may_lack_the_columns_that_are_not_used(load):
+    assert (
+        load("a.csv", "prompt,completion,answer\np,c").digest
+        == load("b.csv", "prompt,completion\np,c").digest
+    )
+
+
 def test_a_table_need_not_quote_its_quotes(load):
     texts = ['"Yes," she said.', '"An open quote', "Plain."]
     found = load("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
@@ -335,6 +358,11 @@ def test_samples_fit_the_models_positions(load):
         ("a.txt", "Ж is a letter".encode("utf-16-be"), "nor UTF-16 with a byte-order mark"),
         ("a.jsonl", lines([{"input_ids": [1] * 1025}]), "line 1: .*1,025 tokens.* 1,024 positions"),
         ("a.csv", "prompt,response\na,b\n1 row", "line 3: this row has 1 cells"),
+        ("a.csv", "Text\nid,text\n1,a", "line 1: either this or line 2 could be the header"),
+        ("a.csv", "Text,\n,\nid,text\n1,a", "line 1: either this or line 3"),
+        ("a.csv", "Conversations\nOf March\nid,text\n1,a", "line 1: either this or line 3"),
+        ("a.csv", "Prompts, text, 2026\nid,text\n1,a", "line 1: either this or line 2"),
+        ("a.txt", lines([{"content": "a"}] * 2), "line 1: .*only: content.*:column=NAME"),
         ("a.csv", "text,Text\na,b", "line 1: two columns"),
         ("a.parquet", "text", "cannot be read as Parquet"),
         ("a.txt", b"one\ncaf\xe9 noir", "line 2: .*Save the file as UTF-8"),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import logging
 import os
 import re
+import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -26,6 +29,8 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_CAPTIONS = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _INSIDE = ("hf://", "zip://", "tar://")
 
 Split = TypeVar("Split")
@@ -46,15 +51,14 @@ def open_dataset(settings: CalibrationSettings) -> Dataset:
     """Nothing is read until the records are."""
     options, path = settings.options, Path(os.path.expanduser(settings.location))
     if path.is_dir():
-        if "config" in options or not (splits := _list_splits(path)):
-            return Dataset(_stream_dataset(str(path), options), path, is_heavy=True)
-        names = _choose_split(splits, str(path), options.get("split"))
-        files = (read_records(path / name, options.get("column")) for name in names)
-        return Dataset((record for record in chain.from_iterable(files)), path)
+        return _open_folder(path, options)
     if path.is_file():
         if "config" in options or options.get("split", "train") != "train":
             unused = min(options.keys() - {"column"})
             raise InputError(f"{path} is one file, so it has no {unused}. Remove `{unused}=`.")
+        if _holds_images(path.parent, [path.name]):
+            stream = _stream_dataset(str(path), options, data_files=glob.escape(str(path.absolute())))
+            return Dataset(stream, path.parent, is_heavy=True)
         return Dataset(read_records(path, options.get("column")), path.parent)
     if path.exists():
         raise InputError(f"{path} is not a regular file, and a rerun could not read it again. Save it first.")
@@ -63,22 +67,48 @@ def open_dataset(settings: CalibrationSettings) -> Dataset:
     return Dataset(_stream_dataset(settings.location, options), None, is_heavy=True)
 
 
-def _list_splits(folder: Path) -> dict[str, list[str]]:
-    """The data files by split. Empty if a card says which they are, or they only describe images."""
-    card = folder / "README.md"
-    if card.is_file() and re.match(r"---\n((?!---).*\n)*configs:", read_text(card)):
-        return {}
-    names = data_names(
+def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
+    location, card, split = str(folder), folder / "README.md", options.get("split")
+    if "config" in options or (card.is_file() and re.match(r"---\n((?!---).*\n)*configs:", read_text(card))):
+        return Dataset(_stream_dataset(location, options), folder, is_heavy=True)
+    names = [
         Path(parent, name).relative_to(folder).as_posix()
         for parent, _, files in os.walk(folder)
         for name in files
         # What `map` and `filter` leave beside a saved dataset.
         if not re.fullmatch(r"cache-\w+\.arrow", name)
-    )
-    if all(Path(name).stem == "metadata" for name in names):
-        return {}
+    ]
+    if _holds_images(folder, names):
+        return Dataset(_stream_dataset(location, options, data_dir=location), folder, is_heavy=True)
+    if not (names := data_names(names)):
+        return Dataset(_stream_dataset(location, options), folder, is_heavy=True)
+    if (split or "train") not in (splits := _by_split(folder, names)):
+        # Notes such as eval_results.txt make no split.
+        splits = _by_split(folder, of_one_kind(names, location))
+    named = {name: files for name, files in splits.items() if name}
+    if named and None in splits:
+        _log.warning(f"Files of {folder} that name no split are not read: {', '.join(splits[None])[:200]}.")
+    chosen = of_one_kind(_choose_split(named or {"train": splits[None]}, location, split), location)
+    records = (read_records(folder / name, options.get("column")) for name in chosen)
+    return Dataset((record for record in chain.from_iterable(records)), folder)
+
+
+def _holds_images(folder: Path, names: list[str]) -> bool:
+    """Whether these files, zipped or not, are images with no rows but their captions."""
+    inner = [name for name in names if kind_of(name) != "ZIP"]
+    for name in {*names} - {*inner}:
+        # Reading its rows names the damage.
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(folder / name) as archive:
+            inner += archive.namelist()
+    data = data_names(inner)
+    tables = [name for name in data if kind_of(name) != "text"]
+    has_images = any(name.lower().endswith(_IMAGE_SUFFIXES) for name in inner)
+    return has_images and all(Path(name).name in _CAPTIONS for name in tables or data)
+
+
+def _by_split(folder: Path, names: list[str]) -> dict[str | None, list[str]]:
     splits = defaultdict(list)
-    for name in of_one_kind(names, str(folder)):
+    for name in names:
         if (folder / "dataset_dict.json").exists():
             split: str | None = name.partition("/")[0]
         elif sharded := re.match(r"data/(\w+)-\d{5}-of-\d{5}", name):
@@ -86,10 +116,7 @@ def _list_splits(folder: Path) -> dict[str, list[str]]:
         else:
             split = next(filter(None, map(_SPLIT_WORDS.get, re.split(r"[-._ /\d]", name))), None)
         splits[split].append(name)
-    named = {split: files for split, files in splits.items() if split}
-    if named and None in splits:
-        _log.warning(f"Files of {folder} that name no split are not read: {', '.join(splits[None])[:200]}.")
-    return named or {"train": splits[None]}
+    return splits
 
 
 def _choose_split(splits: Mapping[str, Split], location: str, split: str | None) -> Split:
@@ -103,9 +130,10 @@ def _choose_split(splits: Mapping[str, Split], location: str, split: str | None)
     return splits[split]
 
 
-def _stream_dataset(location: str, options: Mapping[str, str]) -> Records:
+def _stream_dataset(location: str, options: Mapping[str, str], **images: str) -> Records:
+    """`images` tells `datasets` where an image folder is."""
     try:
-        for where, record in _dataset_records(location, options):
+        for where, record in _dataset_records(location, options, images):
             if isinstance(record, dict):
                 record |= {key: _fetch_images(record[key]) for key in ("image", "images") if key in record}
             yield where, record
@@ -119,14 +147,16 @@ def _stream_dataset(location: str, options: Mapping[str, str]) -> Records:
         ) from None
 
 
-def _dataset_records(location: str, options: Mapping[str, str]) -> Records:
+def _dataset_records(location: str, options: Mapping[str, str], images: Mapping[str, Any]) -> Records:
     """`datasets` only finds the files, if we can read them: it fails on rows whose types vary."""
     import datasets
     import fsspec
 
     # Or reading a local folder would send a usage count to Amazon S3.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    builder = datasets.load_dataset_builder(location, options.get("config"))
+    builder = datasets.load_dataset_builder(
+        "imagefolder" if images else location, options.get("config"), **images
+    )
     # A card may say where in a JSON file the rows are, or name a table's columns.
     is_plain = not any(getattr(builder.config, key, None) for key in ("field", "names", "column_names"))
     if is_plain and builder.name in ("arrow", "csv", "json", "parquet", "text"):

@@ -44,7 +44,9 @@ _SUFFIXES = {
     "tar": (".tar", ".tgz"),
     "text": (".txt", ".raw"),
 }
-_BOOKKEEPING = re.compile(r"(^|/)(\.[^./]|__.*/|(state|config|dataset_(infos?|dict))\.json$)")
+_BOOKKEEPING = re.compile(
+    r"(^|/)(\.[^./]|__.*/|(state|config|dataset_(infos?|dict))\.json$|(?i:licen[sc]e|readme|requirements)\.txt$)"
+)
 
 _log = logging.getLogger(__name__)
 

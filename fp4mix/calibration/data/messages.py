@@ -21,6 +21,7 @@ _ROLES = {
         ("tool", "function", "observation", "ipython", "function_response", "tool_response"), "tool"
     ),
 }
+_CALLING_ROLES = ("function_call", "tool_call")
 _CONTENT_KEYS = {"content", "value", "tool_calls", "function_call", *REASONING_KEYS}
 # The value of ShareGPT's calling turn.
 _CALLS = re.compile(r"\s*(?:<think>(.*?)</think>)?\s*(?:<tool_call>)?(.*?)(?:</tool_call>\s*)?", re.DOTALL)
@@ -34,14 +35,18 @@ def role_of(turn: Any) -> str:
     return _ROLES.get(speaker, speaker)
 
 
+def has_role(turn: Any) -> bool:
+    return role_of(turn) in (*_ROLES, *_CALLING_ROLES)
+
+
 def read_message(turn: Any, images: list[ImageSource | None], folder: Path | None) -> Message:
     """Each image part adds its image to `images`, or None if it only marks a place."""
-    role = role_of(turn)
-    given = {key: value for key, value in as_fields(turn, "a message").items() if value is not None}
+    role, fields = role_of(turn), as_fields(turn, "a message")
+    given = {key: value for key, value in fields.items() if value is not None}
     content = given.get("content", given.get("value", ""))
     thoughts = [as_text(given[key], key) for key in REASONING_KEYS if given.get(key)][:1]
     calls = as_list(given.get("tool_calls") or [], "tool_calls")
-    if role in ("function_call", "tool_call"):
+    if role in _CALLING_ROLES:
         thought, listed = _CALLS.fullmatch(as_text(content, "value")).groups("")  # type: ignore[union-attr]
         calls = as_list(listed if listed.startswith("[") else f"[{listed}]", "value")
         role, content, thoughts = "assistant", "", thoughts or [thought.strip()]
@@ -51,7 +56,7 @@ def read_message(turn: Any, images: list[ImageSource | None], folder: Path | Non
         raise ValueError(
             f"a message's `role` (or `from`) is {role[:40]!r}. Use system, user, assistant or tool."
         )
-    if not given.keys() & _CONTENT_KEYS and given.keys() - {"role", "from", "name", "tool_call_id"}:
+    if not fields.keys() & _CONTENT_KEYS and given.keys() - {"role", "from", "name", "tool_call_id"}:
         raise ValueError(f"a message has no `content` (or `value`), only: {', '.join(given)[:200]}.")
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
         content = "".join(_part(part, thoughts, images, folder) for part in content)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, product
@@ -11,7 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from fp4mix.calibration.data.fields import ImageSource, as_fields, as_image, as_list, as_text, fold_key
-from fp4mix.calibration.data.messages import IMAGE_MARK, REASONING_KEYS, Message, read_message, role_of
+from fp4mix.calibration.data.messages import (
+    IMAGE_MARK,
+    REASONING_KEYS,
+    Message,
+    has_role,
+    read_message,
+    role_of,
+)
 from fp4mix.errors import InputError
 
 # The place of each record, and the record, or the ValueError that says why it could not be parsed.
@@ -21,8 +28,15 @@ _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _IMAGE_KEYS = {"image", "images"}
 _TOOL_KEYS = ("tools", "functions", "metadata")
 _ASK_KEYS = ("prompt", "instruction", "question", "problem", "message_1", "input")
-REPLY_KEYS: tuple[str, ...] = ("completion", "response", "output", "generated_solution", "solution", "answer")
-REPLY_KEYS += ("chosen", "chosen_response", "completions", "generation", "message_2")
+_REPLY_KEYS: tuple[str, ...] = (
+    "completion",
+    "response",
+    "output",
+    "generated_solution",
+    "solution",
+    "answer",
+)
+_REPLY_KEYS += ("chosen", "chosen_response", "completions", "generation", "message_2")
 # The first pair that a row has is its exchange.
 _EXCHANGE_KEYS = (
     ("prompt", "completion"),
@@ -30,7 +44,7 @@ _EXCHANGE_KEYS = (
     ("instruction", "output"),
     ("instruction", "response"),
     ("question", "answer"),
-    *product(_ASK_KEYS, REPLY_KEYS),
+    *product(_ASK_KEYS, _REPLY_KEYS),
 )
 CONTENT_KEYS = ("input_ids", *_CONVERSATION_KEYS, "text", *_ASK_KEYS, "chosen", "article", "segments")
 
@@ -70,6 +84,12 @@ def read_row(record: Any, where: str, column: str | None, folder: Path | None) -
         return _read_row(_narrow(fields, fold_key(column)) if column else fields, where, folder)
     except ValueError as error:
         raise BrokenRowError(where, error) from None
+
+
+def used_keys(keys: Collection[str]) -> tuple[str, ...]:
+    """The columns that a table with this header is read by."""
+    layouts = (*((key,) for key in ("input_ids", *_CONVERSATION_KEYS, "text")), *_EXCHANGE_KEYS)
+    return next((layout for layout in layouts if all(key in keys for key in layout)), CONTENT_KEYS)
 
 
 def _is_blank(value: Any) -> bool:
@@ -118,8 +138,10 @@ def _listed(given: Mapping[str, Any], key: str) -> list[Any]:
 
 def _are_turns(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and any(
-        first.keys() >= keys for keys in ({"role", "content"}, {"from", "value"})
+    return (
+        isinstance(first, dict)
+        and has_role(first)
+        and any(first.keys() >= keys for keys in ({"role", "content"}, {"from", "value"}))
     )
 
 
@@ -190,11 +212,13 @@ def _asking(given: Mapping[str, Any], ask: str) -> list[Any]:
     if isinstance(given[ask], list):
         return list(given[ask])
     history = _listed(given, "history")
-    if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if all(isinstance(pair, list) and len(pair) == 2 and isinstance(pair[0], str) for pair in history):
         history = [
             {"role": ("user", "assistant")[index % 2], "content": text}
             for index, text in enumerate(chain.from_iterable(history))
         ]
+    elif not _are_turns(history):
+        history = []
     keys = dict.fromkeys((ask, "context", "article", "input"))
     request = "\n\n".join(as_text(given[key], key) for key in keys if key in given)
     return [*history, {"role": "user", "content": request}]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any, TextIO
 
-from fp4mix.calibration.data.rows import CONTENT_KEYS, REPLY_KEYS, Records, fold_key
+from fp4mix.calibration.data.rows import CONTENT_KEYS, Records, fold_key, used_keys
 from fp4mix.errors import InputError
 from fp4mix.inputs.json_text import unique_keys
 from fp4mix.inputs.text import NOT_TEXT
@@ -22,6 +22,7 @@ _TEXT_PIECE = 1 << 20
 _HEADER_LINES = 30
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _NEXT_ROW = re.compile(r"\n(?=[ \t]*\{|[^\s\]}])")
+_NEXT_OBJECT = re.compile(r'[\s,]*\{\s*"')
 _COMMENT = re.compile(r"\s*(#|//)\s*\w")
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
 
@@ -52,6 +53,8 @@ def starts_with_json_rows(text: str, wanted: tuple[str, ...] = CONTENT_KEYS) -> 
         first, end = _DECODER.raw_decode(text, opening.end())
     except (ValueError, RecursionError):
         return False
+    if _NEXT_OBJECT.match(text, end):
+        return True
     follows = _NOT_SPACE.search(text, end)
     return any(fold_key(key) in wanted for key in first) and (not follows or follows[0] in "{,]")
 
@@ -148,6 +151,7 @@ def _table_records(lines: Iterator[str], name: str, wanted: tuple[str, ...]) -> 
     # Excel writes `sep=;` above the header.
     if any(line.strip(",;\t \n") and "sep=" not in line for line in top[:above]):
         _log.warning(f"{name}: line {above + 1} is taken as the header, and the lines above it are not read.")
+    needed = wanted if len(wanted) == 1 else used_keys(header)
     lines, number = chain(top[above + 1 :], lines), above + 2
     while True:
         lines, ahead = tee(lines)
@@ -166,7 +170,7 @@ def _table_records(lines: Iterator[str], name: str, wanted: tuple[str, ...]) -> 
         number += used
         if not "".join(cells).strip() or [fold_key(cell) for cell in cells] == header:
             continue
-        if any(cells[len(header) :]) or any(key in wanted + REPLY_KEYS for key in header[len(cells) :]):
+        if any(cells[len(header) :]) or any(key in needed for key in header[len(cells) :]):
             cause = f"this row has {len(cells)} cells and the header has {len(header)}."
             yield (
                 where,
@@ -176,15 +180,37 @@ def _table_records(lines: Iterator[str], name: str, wanted: tuple[str, ...]) -> 
             yield where, dict(zip(header, cells, strict=False))
 
 
+def _as_header(line: str, wanted: tuple[str, ...]) -> tuple[str, list[str]] | None:
+    """The separator that splits a wanted column off this line, and the cells."""
+    # The last stands for none: in a single column, commas and tabs are text.
+    for delimiter in [*(mark for mark in ",;\t|" if mark in line), "\x1f"]:
+        cells = next(csv.reader([line[:_TEXT_PIECE]], delimiter=delimiter, skipinitialspace=True), [])
+        if {*(header := [fold_key(cell) for cell in cells])} & {*wanted}:
+            return delimiter, header
+    return None
+
+
 def _find_header(top: list[str], name: str, wanted: tuple[str, ...]) -> tuple[int, str, list[str]]:
-    """The first line that some separator splits into a wanted column: its index, the separator, the cells."""
-    # A comment may list the columns, so it is the header only if nothing else is.
-    for index, line in sorted(enumerate(top), key=lambda pair: bool(_COMMENT.match(pair[1]))):
-        # The last stands for none: in a single column, commas and tabs are text.
-        for delimiter in [*(mark for mark in ",;\t|" if mark in line), "\x1f"]:
-            cells = next(csv.reader([line[:_TEXT_PIECE]], delimiter=delimiter, skipinitialspace=True), [])
-            if {*(header := [fold_key(cell) for cell in cells])} & {*wanted}:
-                return index, delimiter, header
+    """Its index, separator and cells. A title or comment may name a column too, and so may a row."""
+    above, delimiter, header = 0, "", list[str]()
+    for index, line in enumerate(top):
+        if header and _COMMENT.match(line):
+            continue
+        mark, cells = _as_header(line, wanted) or ("", [])
+        if cells and not header:
+            above, delimiter, header = index, mark, cells
+        elif cells and not any(map(str.isdecimal, cells)):
+            if _COMMENT.match(top[above]):
+                return index, mark, cells
+            if len(cells) > 1 and (len(cells) != len(header) or (cells[-1] and not header[-1])):
+                raise InputError(
+                    f"{name}, line {above + 1}: either this or line {index + 1} could be the header. "
+                    "Remove the title above the header, or put the row's text in double quotes."
+                )
+        if header and index > above and (delimiter in line.rstrip(f"{delimiter} \n") or '"' in line):
+            break  # The rows have begun.
+    if header:
+        return above, delimiter, header
     raise InputError(
         f"{name}, line 1: the header has no `{'text' if 'text' in wanted else wanted[0]}` column: "
         f"{''.join(top).strip()[:200]!r}. Start the file with a header that names it, or put `:column=NAME` "
