@@ -29,8 +29,8 @@ _PROBLEMS_SHOWN = 5
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PARSER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SYNTAX_ADVICE = (
-    "Indent with spaces, start a title with #, and put single quotes around a pattern like '*.mlp.*' "
-    "or any text that holds a colon or a backslash."
+    "Indent with spaces, start a title with #, remove a code fence, and put single quotes around a pattern "
+    "like '*.mlp.*' or any text that holds a colon or a backslash."
 )
 
 Model = TypeVar("Model", bound=BaseModel)
