@@ -118,7 +118,7 @@ def test_a_wrong_shape_is_refused(tmp_path, text, message):
 def test_the_documented_list_reads_and_its_keys_are_all_documented(tmp_path):
     page = (EXAMPLES.parent / "docs" / "serving.md").read_text()
     jobs = read(tmp_path, page.split("```yaml")[1].split("```")[0])
-    assert [job.output.name for job in jobs] == ["bolt", *["bolt-e4b-gguf"] * 3]
+    assert [job.output.name for job in jobs] == ["SmolLM2-135M-Instruct-gguf"] * 2
     own_keys = {*JobSettings.model_fields, *EvalSettings.model_fields} - ExportOptions.model_fields.keys()
     assert [key for key in own_keys if f"`{key}`" not in page] == []
 
