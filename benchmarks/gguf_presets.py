@@ -20,7 +20,7 @@ from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.evaluation.candidates import gguf_candidate
 from fp4mix.evaluation.kld import score
 from fp4mix.models.source import open_source
-from fp4mix.network.pool import make_room
+from fp4mix.network.pool import make_pool
 from fp4mix.ranks import Ranks
 
 LENGTH = 512
@@ -100,7 +100,7 @@ def main():
         files += pair
     candidates = [gguf_candidate(model, GgufStore(path), path.name) for path in files]
     chunks = chunks_of(model, options.text.read_text(), options.test_chunks)
-    scores = score(model, candidates, chunks, make_room(torch.device("cpu"), work / "scratch"), Ranks())
+    scores = score(model, candidates, chunks, make_pool(torch.device("cpu"), work / "scratch"), Ranks())
     print("| Recipe | MB | Fork's KLD | Our KLD | Ours over the fork's | Fork's same top | Our same top |")
     print("|---|---|---|---|---|---|---|")
     for recipe, path, theirs, ours in zip(PRESETS, files[1::2], scores[::2], scores[1::2], strict=True):

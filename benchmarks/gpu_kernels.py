@@ -9,9 +9,10 @@ import torch
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 from triton.testing import do_bench
 
-from fp4mix.quantize.covariance import prepare_feedback
+from fp4mix.quantize.covariance import regularise_covariance
 from fp4mix.quantize.formats.nvfp4 import global_scale_for
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.gptq import round_with_feedback
 from fp4mix.quantize.grids import BLOCK, E4M3_MAX, scale_for
 from fp4mix.quantize.kernels import gpu as gpu_kernels
 
@@ -81,10 +82,10 @@ def time_solver(name, number_format, shape):
     covariance, amaxes = inputs.mT @ inputs / (2 * columns), weights.abs().amax((1, 2))
 
     def whole_and_rounding():
-        # A Feedback keeps its factors, so the second call only rounds.
-        feedback = prepare_feedback(covariance, 2 * columns)
+        # A Covariance keeps its factors, so the second call only rounds.
+        feedback = regularise_covariance(covariance, 2 * columns)
         return [
-            wall_seconds(lambda: number_format.encode_with_feedback(weights, amaxes, feedback)) for _ in "12"
+            wall_seconds(lambda: round_with_feedback(number_format, weights, amaxes, feedback)) for _ in "12"
         ]
 
     whole, rounding = min(whole_and_rounding() for _ in range(4))

@@ -1,13 +1,20 @@
-"""The memory and the cores that this process may use, within the limits of its containers."""
+"""The memory and the cores that this process may use within its containers, and threads on those cores."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _PROCESS = Path("/proc/self")
+# More threads than this only wait for the disk.
+_MOST_THREADS = 16
 
 
 def memory_limit() -> int:
@@ -30,6 +37,36 @@ def cpu_quota() -> int | None:
 def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, cpu_quota() or cores)
+
+
+def thread_count() -> int:
+    return min(core_count(), _MOST_THREADS)
+
+
+def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
+    """Each thread takes its next task itself: a future for each would wake the caller thousands of times."""
+    waiting, results = deque(enumerate(tasks)), {}
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    place, task = waiting.popleft()
+                except IndexError:
+                    return
+                results[place] = task()
+        finally:
+            waiting.clear()
+
+    threads = thread_count()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for worker in [pool.submit(work) for _ in range(min(threads, len(waiting)))]:
+                worker.result()
+        finally:
+            # After a failure or Ctrl-C, only the running tasks are waited for.
+            waiting.clear()
+    return [results[place] for place in range(len(results))]
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The backward pass, a block at a time, with a meter on every matrix. Call it with gradients off."""
+"""The backward pass, a layer at a time, with a probe on every matrix. Call it with gradients off."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, nn
 
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.models.weights import Weight
-from fp4mix.network.forward import read_routing, run_block
-from fp4mix.network.layers import Block, RoutedStep, State, Step
-from fp4mix.network.limits import EXPERT_TOKENS
+from fp4mix.models.weights import Weight, fused_amaxes
+from fp4mix.network.forward import Routing, run_layer
+from fp4mix.network.layers import Layer, RoutedStep, State, Step
 from fp4mix.network.loader import Loader
 from fp4mix.network.stream import Batch, Stream
-from fp4mix.quantize.formats.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format
 from fp4mix.quantize.grids import scale_for
+from fp4mix.quantize.rounding import Rounding, round_rows
 
 _RUN_ELEMENTS = 1 << 18
 
 
-class Meter:
+class FisherProbe:
     """For a matrix or a run of its rows. Losses are sums of KL divergences over the tokens, by format."""
 
     def __init__(self, matrix: Tensor, formats: Sequence[Format]) -> None:
@@ -45,11 +45,11 @@ class Meter:
         if not self._formats:
             return {}
         matrix, fisher = self.matrix.cpu().numpy(), self._fisher.cpu().numpy()
-        importance = self._input_squares.cpu().numpy() if rounding in ("weighted", "gptq") else None
+        importance = self._input_squares.cpu().numpy() if rounding.needs_data else None
 
         def loss(number_format: Format, run: tuple[int, int]) -> float:
             rows = matrix[slice(*run)]
-            parts = number_format.encode(rows, amax, search=rounding != "max", importance=importance)
+            parts = round_rows(number_format, rows, amax, rounding, importance)
             miss = number_format.decode(parts) - rows
             return float(np.einsum("ij,ij->i", miss * miss, fisher[slice(*run)]).sum(dtype=np.float64)) / 2
 
@@ -79,86 +79,86 @@ def input_name(weight: Weight) -> str:
     return f"{weight.group}:{weight.split}"
 
 
-class Tally:
+class Losses:
     """The losses of one stage on one rank, by group and format."""
 
     def __init__(
         self, formats: Mapping[str, Sequence[Format]], ranges: Mapping[str, float], rounding: Rounding
     ) -> None:
         self._formats, self._ranges, self._rounding = formats, ranges, rounding
-        self.losses: dict[str, dict[str, float]] = defaultdict(dict)
+        self.by_group: dict[str, dict[str, float]] = defaultdict(dict)
 
-    def meter(self, weight: Weight, matrix: Tensor) -> Meter:
-        return Meter(matrix, self._formats.get(weight.group, ()))
+    def probe(self, weight: Weight, matrix: Tensor) -> FisherProbe:
+        return FisherProbe(matrix, self._formats.get(weight.group, ()))
 
     def add_inputs(self, weight: Weight, inputs: Tensor, gradient: Tensor) -> None:
         if formats := self._formats.get(weight.group):
             self._add(weight, input_losses(inputs, gradient, formats, self._ranges[input_name(weight)]))
 
-    def add_weights(self, weight: Weight, meter: Meter, amax: float) -> None:
-        self._add(weight, meter.losses(amax, self._rounding))
+    def add_weights(self, weight: Weight, probe: FisherProbe, amax: float) -> None:
+        self._add(weight, probe.losses(amax, self._rounding))
 
-    def add_whole(self, meters: Mapping[Weight, Meter]) -> None:
+    def add_whole(self, probes: Mapping[Weight, FisherProbe]) -> None:
         """Whole matrices, with their fused partners."""
-        amaxes: dict[str, float] = defaultdict(float)
-        for weight, meter in meters.items():
-            amaxes[weight.fused] = max(amaxes[weight.fused], _largest(meter.matrix))
-        for weight, meter in meters.items():
-            self.add_weights(weight, meter, amaxes[weight.fused])
+        amaxes = fused_amaxes({weight: _largest(probe.matrix) for weight, probe in probes.items()})
+        for weight, probe in probes.items():
+            self.add_weights(weight, probe, amaxes[weight])
 
     def _add(self, weight: Weight, losses: Mapping[str, float]) -> None:
         for name, loss in losses.items():
-            self.losses[weight.group][name] = self.losses[weight.group].get(name, 0.0) + loss
+            self.by_group[weight.group][name] = self.by_group[weight.group].get(name, 0.0) + loss
 
 
 def _largest(tensor: Tensor) -> float:
     return torch.linalg.vector_norm(tensor, torch.inf).item()
 
 
-class _Metered(torch.autograd.Function):
+class _Probed(torch.autograd.Function):
     """A matrix times inputs [samples, positions, width]. The weights' gradient is used and not kept."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Weight, meter: Meter, tally: Tally) -> Tensor:
+    def forward(context: Any, inputs: Tensor, weight: Weight, probe: FisherProbe, losses: Losses) -> Tensor:
         context.save_for_backward(inputs)
-        context.watchers = weight, meter, tally
-        return inputs @ meter.matrix.T
+        context.watchers = weight, probe, losses
+        return inputs @ probe.matrix.T
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        (inputs,), (weight, meter, tally) = context.saved_tensors, context.watchers
+        (inputs,), (weight, probe, losses) = context.saved_tensors, context.watchers
         for sample in zip(inputs, gradient, strict=True):
-            meter.watch(*sample)
-        input_gradient = gradient @ meter.matrix
-        tally.add_inputs(weight, inputs, input_gradient)
+            probe.watch(*sample)
+        input_gradient = gradient @ probe.matrix
+        losses.add_inputs(weight, inputs, input_gradient)
         return input_gradient, None, None, None
 
 
-def linears_of(block: Block, loader: Loader) -> dict[Weight, nn.Linear]:
-    named = (pair for step in block if isinstance(step, Step) for pair in (step.linears or {}).items())
+def linears_of(layer: Layer, loader: Loader) -> dict[Weight, nn.Linear]:
+    named = (pair for step in layer if isinstance(step, Step) for pair in (step.linears or {}).items())
     return {loader.weight(name): linear for name, linear in named if linear is not None}
 
 
-def backward_block(stream: Stream, gradient: Stream, block: Block, loader: Loader, tally: Tally) -> None:
-    """Take `gradient` from the block's output to its input, which `stream` holds. That is used up."""
-    # The routed experts need all the tokens at once, so the block is cut before and after them.
-    parts = [list(steps) for _, steps in groupby(block, lambda step: isinstance(step, Step) or id(step))]
+def backward_layer(stream: Stream, gradient: Stream, layer: Layer, loader: Loader, losses: Losses) -> None:
+    """Take `gradient` from the layer's output to its input, which `stream` holds. That is used up."""
+    # The routed experts need all the tokens at once, so the layer is cut before and after them.
+    parts = [list(steps) for _, steps in groupby(layer, lambda step: isinstance(step, Step) or id(step))]
     inputs = [stream]
     for part in parts[:-1]:
         inputs.append(inputs[-1].copy())
-        run_block(inputs[-1], part, loader)
+        run_layer(inputs[-1], part, loader)
     for part in reversed(parts):
         if isinstance(part[0], RoutedStep):
-            _through_experts(inputs[-1], gradient, part[0], loader, tally)
+            _through_experts(inputs[-1], gradient, part[0], loader, losses)
         else:
-            _through_steps(inputs[-1], gradient, cast(list[Step], part), loader, tally)
+            _through_steps(inputs[-1], gradient, cast(list[Step], part), loader, losses)
         inputs.pop().close()
 
 
-def _through_steps(stream: Stream, gradient: Stream, steps: list[Step], loader: Loader, tally: Tally) -> None:
-    def metered(weight: Weight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def _through_steps(
+    stream: Stream, gradient: Stream, steps: list[Step], loader: Loader, losses: Losses
+) -> None:
+    def probed(weight: Weight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         def forward(inputs: Tensor) -> Tensor:
-            outputs = _Metered.apply(inputs, weight, meters[weight], tally)
+            outputs = _Probed.apply(inputs, weight, probes[weight], losses)
             return outputs if bias is None else outputs + bias
 
         return forward
@@ -180,44 +180,45 @@ def _through_steps(stream: Stream, gradient: Stream, steps: list[Step], loader: 
         gradients.update({key: rows for key, rows in zip(leaves, earlier, strict=True) if rows is not None})
 
     linears = linears_of(steps, loader)
-    meters = {weight: tally.meter(weight, linear.weight.detach()) for weight, linear in linears.items()}
+    probes = {weight: losses.probe(weight, linear.weight.detach()) for weight, linear in linears.items()}
     for weight, linear in linears.items():
-        vars(linear)["forward"] = metered(weight, linear.bias)
+        vars(linear)["forward"] = probed(weight, linear.bias)
     gradient.advance(run)
-    tally.add_whole(meters)
-    meters.clear()
+    losses.add_whole(probes)
+    probes.clear()
 
 
 def _through_experts(
-    stream: Stream, gradient: Stream, step: RoutedStep, loader: Loader, tally: Tally
+    stream: Stream, gradient: Stream, step: RoutedStep, loader: Loader, losses: Losses
 ) -> None:
-    routing = read_routing(stream, len(step.experts))
+    def multiply(weight: Weight, inputs: Tensor) -> Tensor:
+        return _Probed.apply(inputs, weight, probes[weight], losses)
+
+    routing = Routing(stream, len(step.experts))
     for key in ("expert_input", "shares"):
         gradient.create(key, like=stream.arrays[key])
     for number, expert in enumerate(step.experts):
-        if not len(routing.tokens[number]):
+        if not routing.counts[number]:
             continue
-        meters = {weight: tally.meter(weight, loader.rows(weight)) for weight in (*expert.ups, expert.down)}
-        chunks = (part[number].split(EXPERT_TOKENS) for part in (routing.tokens, routing.shares))
-        for tokens, shares in zip(*chunks, strict=True):
+        probes = {weight: losses.probe(weight, loader.rows(weight)) for weight in expert.weights}
+        for tokens, shares in routing.batches(number):
             # An expert's tokens pass as one sample. The probes of different samples are independent, so
             # the terms that mix them have a mean of zero.
             inputs = stream.arrays["expert_input"].take(tokens)[None].requires_grad_()
             with torch.enable_grad():
-                inner = step.activate([_Metered.apply(inputs, up, meters[up], tally) for up in expert.ups])
-                outputs = _Metered.apply(inner, expert.down, meters[expert.down], tally)
+                _, outputs = step.run_expert(number, inputs, multiply)
             later = gradient.arrays["routed"].take(tokens)
             (earlier,) = torch.autograd.grad(outputs, inputs, (later * shares[:, None])[None])
             gradient.arrays["expert_input"].add(tokens, earlier[0])
             own_place = stream.arrays["chosen"].take(tokens) == number
             of_share = (later * outputs[0]).sum(1, keepdim=True)
             gradient.arrays["shares"].add(tokens, own_place * of_share.to(shares.dtype))
-        tally.add_whole(meters)
+        losses.add_whole(probes)
     gradient.drop("routed")
 
 
 def probe_head(
-    inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor], Tensor], tally: Tally
+    inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor], Tensor], losses: Losses
 ) -> dict[int, Tensor]:
     """The probe's gradient at the head's inputs, which are [positions, width] by the sample's number.
 
@@ -240,19 +241,19 @@ def probe_head(
             sums[number], totals[number] = sums[number] * ((totals[number] - total) / 2).exp() + own, total
     gradients = {number: torch.zeros_like(rows) for number, rows in inputs.items()}
     for start, stop in runs:
-        meter = tally.meter(head, loader.rows(head, start, stop))
+        fisher = losses.probe(head, loader.rows(head, start, stop))
         for number, rows in inputs.items():
-            outputs = (rows @ meter.matrix.T).requires_grad_()
+            outputs = (rows @ fisher.matrix.T).requires_grad_()
             with torch.enable_grad():
                 logits = finish(outputs)
             roots = (logits - totals[number]).div_(2).exp_()
             probe = roots * (_signs(number, start, logits) - roots * sums[number])
             (later,) = torch.autograd.grad(logits, outputs, probe)
-            meter.watch(rows, later)
-            gradients[number].addmm_(later, meter.matrix)
-        tally.add_weights(head, meter, amax)
+            fisher.watch(rows, later)
+            gradients[number].addmm_(later, fisher.matrix)
+        losses.add_weights(head, fisher, amax)
     for number, rows in inputs.items():
-        tally.add_inputs(head, rows, gradients[number])
+        losses.add_inputs(head, rows, gradients[number])
     return gradients
 
 

@@ -1,28 +1,31 @@
-"""The calibration pass: the samples go through the model a layer at a time, for one plan or several."""
+"""Calibration: the samples go through the unquantized model a stage at a time, once for all the plans."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fp4mix.calibration.data.encoder import Sample
 from fp4mix.calibration.data.evidence import COUNTS
 from fp4mix.calibration.data.images import ImageEmbedder, vision_tensors
 from fp4mix.calibration.data.samples import Samples
-from fp4mix.calibration.dense import calibrate_dense
-from fp4mix.calibration.experts import calibrate_routed
-from fp4mix.calibration.tracks import Track, Workbench
+from fp4mix.calibration.dense import InputGroup, observe_inputs
+from fp4mix.calibration.experts import observe_experts
+from fp4mix.calibration.findings import Findings
+from fp4mix.calibration.sides import Group, Reference, RoundedModel
 from fp4mix.errors import InputError
+from fp4mix.models.model import Model
 from fp4mix.network.attention import tap_cache
-from fp4mix.network.forward import Merge, embed, empty_stream, run_steps
-from fp4mix.network.layers import Block, RoutedStep, Step, normalize
+from fp4mix.network.forward import LayerPass, embed, empty_stream
+from fp4mix.network.layers import Layer, RoutedStep, Runner, Step, normalize
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import make_room
+from fp4mix.network.pool import ActivationPool, choose_device, make_pool
+from fp4mix.network.runners import runner_for
 from fp4mix.network.stream import Stream, is_intact
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Plan
@@ -33,7 +36,7 @@ _REFERENCE, _QUANTIZED = "reference", "quantized"
 def rehearse(plan: Plan) -> None:
     """Build every layer without its weights, so that a config that does not fit them stops the run now."""
     model = plan.model
-    runner, loader = model.family.runner(model), Loader(model, torch.device("meta"))
+    runner, loader = runner_for(model), Loader(model, torch.device("meta"))
     runner.final_norm(loader)
     for stage in plan.stages:
         if stage.layer is None:
@@ -50,11 +53,11 @@ def rehearse(plan: Plan) -> None:
 def _matrices(step: Step | RoutedStep) -> list[str]:
     if isinstance(step, Step):
         return list(step.linears or ())
-    return [weight.name for expert in step.experts for weight in (*expert.ups, expert.down)]
+    return [weight.name for expert in step.experts for weight in expert.weights]
 
 
 def can_resume(plan: Plan, folder: Path) -> bool:
-    names = (_REFERENCE, _QUANTIZED) if plan.rounding == "gptq" else (_REFERENCE,)
+    names = (_REFERENCE, _QUANTIZED) if plan.rounding.feeds_back else (_REFERENCE,)
     return all(is_intact(folder / name) for name in names)
 
 
@@ -67,130 +70,108 @@ class _CacheRange:
         return keys, values
 
 
-class CalibrationPass:
-    """The unquantized model runs once for all the tracks. Each rank carries its share of the samples."""
+def embedding_tensors(model: Model, samples: Sequence[Sample]) -> list[str]:
+    has_images = any(sample.images for sample in samples)
+    return [str(model.embeddings), *(vision_tensors(model.checkpoint) if has_images else ())]
 
-    _reference: Stream
 
-    def __init__(
-        self, tracks: Sequence[Track], samples: Samples, device: torch.device, ranks: Ranks, scratch: Path
-    ) -> None:
-        self._all_tracks, self._ranks = tracks, ranks
-        self._model = tracks[0].plan.model
-        self._runner = self._model.family.runner(self._model)
+def embed_samples(runner: Runner, loader: Loader, samples: Sequence[Sample], pool: ActivationPool) -> Stream:
+    ids = [sample.input_ids for sample in samples]
+    if not any(sample.images for sample in samples):
+        return embed(runner, loader, ids, pool)
+    embedder = ImageEmbedder(loader.model.checkpoint, loader.device)
+    return embed(runner, loader, ids, pool, lambda number, rows: embedder.merge(samples[number], rows))
+
+
+class Calibration:
+    """Each rank carries its share of the samples."""
+
+    _stream: Stream
+
+    def __init__(self, model: Model, samples: Samples, device: str, ranks: Ranks, scratch: Path) -> None:
+        self._model, self._runner, self._ranks = model, runner_for(model), ranks
+        self._pool = make_pool(choose_device(device), scratch)
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
         mine = ranks.mine(sorted(range(len(samples)), key=lambda number: -len(samples[number].input_ids)))
         self._samples = [samples[number] for number in mine]
-        self._has_images = any(sample.images for sample in self._samples)
-        self._token_worth = samples.evidence.token_worth
         verdicts = np.concatenate([samples.evidence.verdicts[number] for number in mine])
-        self._counts = torch.from_numpy(verdicts == COUNTS).to(device)
-        self._room = make_room(device, scratch)
-
-    @property
-    def _tracks(self) -> list[Track]:
-        return [track for track in self._all_tracks if not track.failed()]
-
-    def _loader(self) -> Loader:
-        return Loader(self._model, self._room.device)
+        self._counts = torch.from_numpy(verdicts == COUNTS).to(self._pool.device)
+        self._token_worth = samples.evidence.token_worth
 
     def reads(self, stage: int) -> list[str]:
         """The tensors outside the stage's own that it reads."""
-        model = self._model
         if stage == 0:
-            return [str(model.embeddings), *(vision_tensors(model.checkpoint) if self._has_images else ())]
-        if stage <= model.layer_count:
+            return embedding_tensors(self._model, self._samples)
+        if stage <= self._model.layer_count:
             return [weight.tensor for weight in self._runner.lasting_weights()]
-        return [f"{model.prefix}{model.family.final_norm}.weight"]
+        return [self._model.final_norm]
 
     @torch.no_grad()
-    def run(self, stage: int) -> None:
+    def observe(self, stage: int, models: Sequence[RoundedModel], findings: Findings) -> Iterator[Group]:
+        """Run the stage, and stop before each group that a plan rounds. `findings` is whole at the end."""
+        loader = Loader(self._model, self._pool.device)
         if stage == 0:
-            self._start()
-        elif stage <= self._model.layer_count:
-            self._run_layer(stage - 1)
-        else:
-            self._run_head()
+            self._stream = embed_samples(self._runner, loader, self._samples, self._pool)
+            for model in models:
+                if model.plan.rounding.feeds_back:
+                    model.position = LayerPass(self._stream.copy(), ())
+        elif stage <= self._model.layer_count or any(m.quantized([str(self._model.head)]) for m in models):
+            yield from self._observe_layer(stage - 1, loader, models, findings)
 
-    def _start(self) -> None:
-        ids = [sample.input_ids for sample in self._samples]
-        self._reference = embed(self._runner, self._loader(), ids, self._room, self._image_merger())
-        for track in self._tracks:
-            if track.plan.rounding == "gptq":
-                track.stream = self._reference.copy()
+    def _build(self, index: int, loader: Loader) -> Layer:
+        if index < self._model.layer_count:
+            return self._runner.layer(loader, index)
+        # The head may be larger than any layer, so it is read in runs and never built.
+        head = Step(lambda state: None, {str(self._model.head): None})
+        return [normalize(self._runner.final_norm(loader)), head]
 
-    def _image_merger(self) -> Merge | None:
-        if not self._has_images:
-            return None
-        embedder = ImageEmbedder(self._model.checkpoint, self._room.device)
-        return lambda number, embeddings: embedder.merge(self._samples[number], embeddings)
-
-    def _run_layer(self, index: int) -> None:
-        loader = self._loader()
-        block = self._runner.layer(loader, index)
-        twins = {track: self._runner.layer(loader, index) for track in self._tracks if track.stream}
+    def _observe_layer(
+        self, index: int, loader: Loader, models: Sequence[RoundedModel], findings: Findings
+    ) -> Iterator[Group]:
+        position = LayerPass(self._stream, self._build(index, loader))
+        for model in models:
+            if model.position:
+                model.position = LayerPass(model.position.stream, self._build(index, loader))
         loader.release()
-        attends = [step.attention for step in block if isinstance(step, Step) and step.attention]
+        reference = Reference(self._stream, loader, self._ranks, self._counts, self._token_worth)
+        attends = [step.attention for step in position.layer if isinstance(step, Step) and step.attention]
         cache = _CacheRange(loader.device)
         for attention in attends:
             tap_cache(attention, cache)
-        self._run_block(block, twins, loader)
+        for place, step in enumerate(position.layer):
+            names = _matrices(step)
+            if isinstance(step, RoutedStep):
+                position.open_routed(place)
+                yield from observe_experts(step, place, reference, [m.plan for m in models], findings)
+            elif any(model.quantized(names) for model in models):
+                position.run_to(place)
+                seen = observe_inputs(reference, step.reads, names[0].removesuffix(".weight"))
+                findings.inputs |= dict.fromkeys(names, seen.inputs(0))
+                yield InputGroup(step, place, reference, seen)
+        position.finish()
         if attends:
-            key, value = self._ranks.largest(cache.amaxes).tolist()
-            if not math.isfinite(key + value):
+            findings.cache_amaxes = self._ranks.largest(cache.amaxes).tolist()
+            if not math.isfinite(sum(findings.cache_amaxes)):
                 raise InputError(
                     f"The keys or values of {self._model.layer_prefix(index)}* are NaN or Inf on the "
                     "calibration data. Check that the source model runs."
                 )
-            for track in self._tracks:
-                track.sink.saw_cache(index, key, value)
 
-    def _run_head(self) -> None:
-        head = str(self._model.head)
-        if any(track.quantized([head]) for track in self._tracks):
-            loader = self._loader()
-            # The head may be larger than any layer, so it is read in runs and never built.
-            block = [normalize(self._runner.final_norm(loader)), Step(lambda state: None, {head: None})]
-            self._run_block(block, {track: block for track in self._tracks if track.stream}, loader)
+    def save(self, model: RoundedModel, folder: Path, durable: bool) -> None:
+        """Keep both streams for a rerun."""
+        self._stream.save(folder / _REFERENCE, durable)
+        if model.position:
+            model.position.stream.save(folder / _QUANTIZED, durable)
 
-    def _run_block(self, block: Block, twins: dict[Track, Block], loader: Loader) -> None:
-        """Stop the streams before each step that has something to round, and run the other steps unbroken."""
-        bench = Workbench(self._reference, loader, self._ranks, self._counts, self._token_worth)
-        done = 0
-
-        def catch_up(end: int) -> None:
-            lanes = [(track.stream, twins[track]) for track in self._tracks if track.stream]
-            for stream, steps in [(self._reference, block), *lanes]:
-                run_steps(stream, [step for step in steps[done:end] if isinstance(step, Step)])
-
-        for place, step in enumerate(block):
-            if isinstance(step, RoutedStep):
-                catch_up(place)
-                done = place + 1
-                calibrate_routed(step, self._tracks, bench)
-            elif tracks := [track for track in self._tracks if track.quantized(_matrices(step))]:
-                catch_up(place)
-                done = place
-                own_steps = {track: cast(Step, twins[track][place]) for track in tracks if track.stream}
-                calibrate_dense(step, tracks, own_steps, bench)
-        catch_up(len(block))
-
-    def save(self, track: Track, folder: Path, durable: bool) -> None:
-        self._reference.save(folder / _REFERENCE, durable)
-        if track.stream:
-            track.stream.save(folder / _QUANTIZED, durable)
-
-    def load(self, folders: Sequence[Path]) -> None:
-        """Go on from what `save` left for each track."""
+    def load(self, folders: Mapping[RoundedModel, Path]) -> None:
+        """Go on from what `save` left for each model."""
 
         def restored(folder: Path) -> Stream:
-            stream = empty_stream(
-                [sample.input_ids for sample in self._samples], self._room, self._model.width
-            )
+            stream = empty_stream([each.input_ids for each in self._samples], self._pool, self._model.width)
             stream.load(folder)
             return stream
 
-        self._reference = restored(folders[0] / _REFERENCE)
-        for track, folder in zip(self._all_tracks, folders, strict=True):
-            if track.plan.rounding == "gptq":
-                track.stream = restored(folder / _QUANTIZED)
+        self._stream = restored(next(iter(folders.values())) / _REFERENCE)
+        for model, folder in folders.items():
+            if model.plan.rounding.feeds_back:
+                model.position = LayerPass(restored(folder / _QUANTIZED), ())

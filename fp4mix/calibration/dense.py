@@ -1,23 +1,31 @@
-"""Calibrate the linear layers of one step. They take the same input, so they share its statistics."""
+"""Round the linear layers of one step. They take the same input, so they share its statistics."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from fp4mix.calibration.results import Piece
-from fp4mix.calibration.rounding import Matrices, decode_piece, round_matrices
+from fp4mix.calibration.pieces import Matrices, decode_piece, round_matrices
+from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
-from fp4mix.calibration.tracks import Track, Workbench
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.models.weights import finite_magnitude
+from fp4mix.models.weights import Weight, finite_magnitude, fused_amaxes
 from fp4mix.network.layers import Step
 from fp4mix.network.stream import Stream
-from fp4mix.quantize.covariance import Feedback, fit_drift, prepare_feedback, prepare_importance, shifted
+from fp4mix.quantize.covariance import (
+    Covariance,
+    fit_drift,
+    regularise_covariance,
+    regularise_importance,
+    shifted,
+)
+from fp4mix.quantize.rounding import Piece
 from fp4mix.recipes.plan import Entry
 
 # Weights that a rank rounds at once.
@@ -27,117 +35,110 @@ _CPU_RUN, _GPU_RUN = 1 << 24, 1 << 27
 Refit = Callable[[Tensor, int], Tensor]
 
 
-def calibrate_dense(
-    step: Step, tracks: Sequence[Track], own_steps: Mapping[Track, Step], bench: Workbench
-) -> None:
-    """The streams stand just before the step. Each of `own_steps` gets its track's rounded weights."""
-    names = list(step.linears or ())
-    seen = observe(step.reads, names[0].removesuffix(".weight"), bench)
-    for track in tracks:
-        with track.guard():
-            entries = track.quantized(names)
-            for entry in entries:
-                track.sink.saw_inputs(entry.weight.name, seen.inputs(0))
-            if track.rounds:
-                _round_step(step, own_steps.get(track), entries, track, seen, bench)
-
-
-def observe(key: str, module: str, bench: Workbench) -> Observations:
+def observe_inputs(reference: Reference, key: str, module: str) -> Observations:
     """The module's inputs, which the reference holds under `key`."""
-    inputs = bench.reference.arrays[key]
-    seen = Observations(1, inputs.row_shape[0], bench.loader.device)
-    for batch in bench.reference.batches:
-        seen.add(0, inputs.read(*batch.span), bench.counts[slice(*batch.span)])
-    seen.finish(bench.ranks, [module])
+    inputs = reference.stream.arrays[key]
+    seen = Observations(1, inputs.row_shape[0], reference.loader.device)
+    for batch in reference.stream.batches:
+        seen.add(0, inputs.read(*batch.span), reference.counts[slice(*batch.span)])
+    seen.finish(reference.ranks, [module])
     return seen
 
 
-def _round_step(
-    step: Step,
-    own_step: Step | None,
-    entries: list[Entry],
-    track: Track,
-    seen: Observations,
-    bench: Workbench,
-) -> None:
-    guide: Feedback | Tensor
-    if track.stream:
-        guide, refit = _measure(step, entries[0], track.stream, bench)
-    else:
-        guide, refit = prepare_importance(seen.energy, seen.tokens), _unchanged
-    device, ranks = bench.loader.device, bench.ranks
-    amaxes = bench.ranks.from_leader(partial(_fused_amaxes, entries, bench))
+@dataclass(frozen=True)
+class InputGroup:
+    """The matrices of the step at this place in the layer."""
 
-    def round_runs(entry: Entry, runs: Sequence[tuple[int, int]]) -> list[Piece]:
-        amax = torch.tensor([amaxes[entry.weight.fused or entry.weight.name]], device=device)
-        pieces = []
-        for start, stop in runs:
-            rows = bench.loader.rows(entry.weight, start, stop)
-            matrices = Matrices([entry], start, rows[None], refit(rows, start)[None], amax, seen.probes)
-            pieces += round_matrices(matrices, guide)
-        return pieces
+    step: Step
+    place: int
+    reference: Reference
+    seen: Observations
 
-    for entry in entries:
-        weight = entry.weight
-        linear = (own_step.linears or {})[weight.name] if own_step else None
-        if linear is not None:
-            # The old tensor is the reference's too.
-            linear.weight = nn.Parameter(torch.empty_like(linear.weight), requires_grad=False)
+    @torch.no_grad()
+    def round(self, model: RoundedModel) -> Iterator[Piece]:
+        reference, entries = self.reference, model.quantized(self.step.linears or ())
+        if not (entries and model.plan.rounding.needs_data):
+            return
+        stats: Covariance | Tensor
+        if model.position:
+            model.position.run_to(self.place)
+            linears = cast(Step, model.position.layer[self.place]).linears or {}
+            stats, refit = _measure(self.step, entries[0], model.position.stream, reference)
+        else:
+            linears, stats, refit = {}, regularise_importance(self.seen.energy, self.seen.tokens), _unchanged
+        amaxes = reference.ranks.from_leader(partial(_largest_magnitudes, entries, reference))
+        for entry in entries:
+            linear = linears.get(entry.weight.name)
+            if linear is not None:
+                # The old tensor is the reference's too.
+                linear.weight = nn.Parameter(torch.empty_like(linear.weight), requires_grad=False)
+            for piece in self._round_matrix(entry, amaxes[entry.weight], stats, refit):
+                yield piece
+                if linear is not None:
+                    rows = slice(piece.first_row, piece.first_row + piece.rows)
+                    linear.weight[rows] = decode_piece(entry, piece, reference.loader.device)
+
+    def _round_matrix(
+        self, entry: Entry, amax: float, stats: Covariance | Tensor, refit: Refit
+    ) -> Iterator[Piece]:
+        """Each rank rounds some of the rows."""
+        weight, loader, ranks = entry.weight, self.reference.loader, self.reference.ranks
+        amaxes = torch.tensor([amax], device=loader.device)
+
+        def round_runs(runs: Sequence[tuple[int, int]]) -> list[Piece]:
+            pieces = []
+            for start, stop in runs:
+                rows = loader.rows(weight, start, stop)
+                targets = refit(rows, start)
+                pieces += round_matrices(
+                    Matrices([entry], start, rows[None], targets[None], amaxes, self.seen.probes), stats
+                )
+            return pieces
+
         share = math.ceil(weight.rows / ranks.count) * weight.columns
-        runs = row_runs(
-            weight.rows, weight.columns, min(share, _CPU_RUN if device.type == "cpu" else _GPU_RUN)
-        )
+        size = min(share, _CPU_RUN if loader.device.type == "cpu" else _GPU_RUN)
+        runs = row_runs(weight.rows, weight.columns, size)
         for first in range(0, len(runs), ranks.count):
-            for pieces in ranks.from_all(
-                partial(round_runs, entry, ranks.mine(runs[first : first + ranks.count]))
-            ):
-                for piece in pieces:
-                    track.sink.put(piece)
-                    if linear is not None:
-                        rows = slice(piece.first_row, piece.first_row + piece.rows)
-                        linear.weight[rows] = decode_piece(entry, piece, device)
+            for pieces in ranks.from_all(partial(round_runs, ranks.mine(runs[first : first + ranks.count]))):
+                yield from pieces
 
 
 def _unchanged(rows: Tensor, first_row: int) -> Tensor:
     return rows
 
 
-def _measure(step: Step, entry: Entry, stream: Stream, bench: Workbench) -> tuple[Feedback, Refit]:
+def _measure(step: Step, entry: Entry, stream: Stream, reference: Reference) -> tuple[Covariance, Refit]:
     """The statistics of the inputs in the model as rounded so far, and the refit that they call for."""
-    weight, reference = entry.weight, bench.reference
+    weight, exact = entry.weight, reference.stream.arrays
     linear = (step.linears or {})[weight.name]
     # A matrix that adds to the residual stream can undo that stream's drift. Others undo their inputs' drift.
     gain = step.residual_gain if linear is not None else None
     # The rows of a tied head are the embeddings as well, which have no drift to undo.
-    is_tied = weight.name == bench.loader.model.embeddings
+    is_tied = weight.name == reference.loader.model.embeddings
     drift_columns = 0 if is_tied else weight.rows if gain else weight.columns
-    moments = Moments(1, weight.columns, drift_columns, bench.loader.device)
+    moments = Moments(1, weight.columns, drift_columns, reference.loader.device)
     for batch in stream.batches:
         rows = stream.arrays[step.reads].read(*batch.span)
-        drift = None if is_tied else reference.arrays[step.reads].read(*batch.span) - rows
+        drift = None if is_tied else exact[step.reads].read(*batch.span) - rows
         if gain and linear is not None and drift is not None:
-            behind = reference.arrays["hidden"].read(*batch.span) - stream.arrays["hidden"].read(*batch.span)
+            behind = exact["hidden"].read(*batch.span) - stream.arrays["hidden"].read(*batch.span)
             drift = torch.addmm(behind, drift, linear.weight.T, beta=1 / gain)
-        moments.add(0, rows, drift, bench.counts[slice(*batch.span)])
-    moments.finish(bench.ranks)
+        moments.add(0, rows, drift, reference.counts[slice(*batch.span)])
+    moments.finish(reference.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]
 
     def refit(rows: Tensor, first_row: int) -> Tensor:
         return shifted(rows, fitted[first_row : first_row + len(rows)] if gain else rows @ fitted)
 
-    feedback = prepare_feedback(moments.covariance, moments.tokens * bench.token_worth)
-    return feedback, _unchanged if is_tied else refit
+    stats = regularise_covariance(moments.covariance, moments.tokens * reference.token_worth)
+    return stats, _unchanged if is_tied else refit
 
 
-def _fused_amaxes(entries: Sequence[Entry], bench: Workbench) -> dict[str, float]:
-    amaxes: dict[str, float] = {}
-    for entry in entries:
-        weight = entry.weight
-        key = weight.fused or weight.name
-        amaxes.setdefault(key, 0.0)
-        if entry.format and entry.format.has_global_scale:
-            for run in row_runs(weight.rows, weight.columns, _CPU_RUN):
-                amaxes[key] = max(
-                    amaxes[key], finite_magnitude(weight, bench.loader.model.read(weight, *run))
-                )
-    return amaxes
+def _largest_magnitudes(entries: Sequence[Entry], reference: Reference) -> dict[Weight, float]:
+    def largest(entry: Entry) -> float:
+        weight, read = entry.weight, reference.loader.model.read
+        is_needed = entry.format and entry.format.has_global_scale
+        runs = row_runs(weight.rows, weight.columns, _CPU_RUN) if is_needed else []
+        return max((finite_magnitude(weight, read(weight, *run)) for run in runs), default=0.0)
+
+    return fused_amaxes({entry.weight: largest(entry) for entry in entries})

@@ -1,4 +1,4 @@
-"""Calibrate the routed experts of one layer, a few at a time.
+"""Round the routed experts of one layer, a few at a time.
 
 Every stream follows the unquantized model's routing. A token that went to another expert would differ in a
 way that no weight can undo, and would hide the drift that weights can.
@@ -6,88 +6,43 @@ way that no weight can undo, and would hide the drift that weights can.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.dense import observe
-from fp4mix.calibration.results import Inputs, Piece
-from fp4mix.calibration.rounding import Matrices, decode_piece, round_matrices
+from fp4mix.calibration.dense import observe_inputs
+from fp4mix.calibration.findings import Findings, Inputs
+from fp4mix.calibration.pieces import Matrices, decode_piece, round_matrices
+from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
-from fp4mix.calibration.tracks import Track, Workbench
-from fp4mix.models.weights import Weight
-from fp4mix.network.forward import EXPERT_TOKENS, Routing, close_routed, open_routed
+from fp4mix.models.weights import Weight, fused_amaxes
+from fp4mix.network.forward import Routing, multiply_by
 from fp4mix.network.layers import Expert, RoutedStep
 from fp4mix.network.stream import Stream
-from fp4mix.quantize.covariance import Feedback, fit_drift, prepare_feedback, prepare_importance, shifted
+from fp4mix.quantize.covariance import (
+    Covariance,
+    fit_drift,
+    regularise_covariance,
+    regularise_importance,
+    shifted,
+)
+from fp4mix.quantize.rounding import Piece
+from fp4mix.recipes.plan import Plan
 
-# The most numbers that a wave's weights and covariances may have. Solving takes about five times that.
+# The most numbers that a group's weights and covariances may have. Solving takes about five times that.
 _CPU_NUMBERS, _GPU_NUMBERS = 1 << 24, 1 << 29
-
-
-@dataclass(frozen=True)
-class Wave:
-    """Neighbouring experts that have the same shapes and formats."""
-
-    step: RoutedStep
-    routing: Routing
-    numbers: Sequence[int]
-    # The source's matrices, each [experts, rows, columns]: the ups and then the down.
-    matrices: Sequence[Tensor]
-
-    def weights(self, role: int) -> list[Weight]:
-        """The weights behind `matrices[role]`."""
-        return [_weights(self.step.experts[number])[role] for number in self.numbers]
-
-    def runs(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """An expert's place in the wave, some of its tokens, and the router's weights for them."""
-        for place, number in enumerate(self.numbers):
-            tokens, shares = self.routing.tokens[number], self.routing.shares[number]
-            for start in range(0, len(tokens), EXPERT_TOKENS):
-                yield place, tokens[start : start + EXPERT_TOKENS], shares[start : start + EXPERT_TOKENS]
-
-
-def load_waves(
-    step: RoutedStep, routing: Routing, tracks: Sequence[Track], bench: Workbench
-) -> Iterator[Wave]:
-    def kind(number: int) -> object:
-        weights = _weights(step.experts[number])
-        entries = [track.plan.entries.get(weight.name) for track in tracks for weight in weights]
-        return [weight.shape for weight in weights], [entry and entry.format_name for entry in entries]
-
-    for _, alike in groupby(range(len(step.experts)), kind):
-        numbers = list(alike)
-        size = _wave_size(step, step.experts[numbers[0]], bench)
-        for start in range(0, len(numbers), size):
-            chosen = numbers[start : start + size]
-            roles = zip(*(_weights(step.experts[number]) for number in chosen), strict=True)
-            matrices = [torch.stack([bench.loader.rows(weight) for weight in role]) for role in roles]
-            yield Wave(step, routing, chosen, matrices)
-
-
-def _weights(expert: Expert) -> tuple[Weight, ...]:
-    return (*expert.ups, expert.down)
-
-
-def _wave_size(step: RoutedStep, expert: Expert, bench: Workbench) -> int:
-    numbers = sum(weight.parameters for weight in _weights(expert)) + sum(
-        side**2 for side in expert.down.shape
-    )
-    fitting = (_CPU_NUMBERS if bench.loader.device.type == "cpu" else _GPU_NUMBERS) // numbers
-    # Each wave undoes drift that the waves before it left, so a token's experts should seldom share one.
-    apart = len(step.experts) // bench.reference.arrays["chosen"].row_shape[0]
-    return max(min(fitting, apart), bench.ranks.count)
-
-
 # How many of an expert's own tokens the whole layer's statistics count as.
 _PRIOR_TOKENS_A_COLUMN = 1.0
 _PRIOR_TOKENS_OF_ENERGY = 64.0
 
-# From the places of some experts in a wave, to what guides their rounding and any shifts of their weights.
-Prepare = Callable[[list[int]], tuple[Feedback | Tensor, Callable[[Tensor], Tensor]]]
+# From the places of some experts in a group, to what guides their rounding and any shifts of their weights.
+Prepare = Callable[[list[int]], tuple[Covariance | Tensor, Callable[[Tensor], Tensor]]]
+# Yields pieces, and returns the matrices as they then are.
+Rounds = Generator[Piece, None, dict[Weight, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -101,203 +56,232 @@ class _Prior:
     fitted: Tensor
 
 
-def calibrate_routed(step: RoutedStep, tracks: Sequence[Track], bench: Workbench) -> None:
-    """Round the experts, and leave their outputs in "routed" in every stream."""
-    reference, first = bench.reference, step.experts[0].ups[0]
-    routing = open_routed(reference, step)
-    counts = torch.tensor([len(tokens) for tokens in routing.tokens], device=bench.loader.device)
-    routed_tokens = bench.ranks.total(counts).tolist()
-    layer = observe("expert_input", first.module, bench)
+@dataclass(frozen=True)
+class _RoutedLayer:
+    """What the groups of one layer share."""
 
-    priors: dict[Track, _Prior] = {}
-    for track in tracks:
-        assert first.layer is not None
-        track.sink.saw_routing(first.layer, routed_tokens)
-        if track.stream:
-            track.stream.create("routed", like=reference.arrays["routed"])
-            if track.quantized(up.name for expert in step.experts for up in expert.ups):
-                with track.guard():
-                    priors[track] = _measure_prior(track.stream, bench)
-
-    inputs: dict[str, Inputs] = {}
-    for wave in load_waves(step, routing, tracks, bench):
-        outer, inner = _run_reference(wave, bench)
-        for role in range(len(wave.matrices)):
-            seen = inner if role == len(wave.matrices) - 1 else outer
-            inputs |= {weight.name: seen.inputs(place) for place, weight in enumerate(wave.weights(role))}
-        for track in tracks:
-            if not track.failed():
-                with track.guard():
-                    if track.stream:
-                        ups = _round_ups(wave, track, track.stream, priors.get(track), outer, bench)
-                        _round_downs(wave, track, track.stream, ups, inner, bench)
-                    elif track.rounds:
-                        _round_weighted(wave, track, layer, outer, inner, bench)
-
-    for stream in (reference, *(track.stream for track in tracks if track.stream)):
-        close_routed(stream)
-    _report_inputs(step, inputs, tracks)
+    step: RoutedStep
+    place: int
+    reference: Reference
+    routing: Routing
+    seen: Observations
+    priors: dict[RoundedModel, _Prior] = field(default_factory=dict)
 
 
-def _measure_prior(stream: Stream, bench: Workbench) -> _Prior:
-    columns = stream.arrays["expert_input"].row_shape[0]
-    moments = Moments(1, columns, columns, bench.loader.device)
-    for batch in stream.batches:
-        rows, exact = (each.arrays["expert_input"].read(*batch.span) for each in (stream, bench.reference))
-        moments.add(0, rows, exact - rows, bench.counts[slice(*batch.span)])
-    moments.finish(bench.ranks)
-    fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]
-    return _Prior(moments.covariance[0], moments.tokens.clamp(1, _PRIOR_TOKENS_A_COLUMN * columns), fitted)
+def observe_experts(
+    step: RoutedStep, place: int, reference: Reference, plans: Sequence[Plan], findings: Findings
+) -> Iterator[ExpertGroup]:
+    """Each group, once it has added its outputs to "routed" in the reference."""
+    routing = Routing(reference.stream, len(step.experts))
+    counts = torch.tensor(routing.counts, device=reference.loader.device)
+    findings.routed_tokens = reference.ranks.total(counts).tolist()
+    seen = observe_inputs(reference, "expert_input", step.experts[0].ups[0].module)
+    layer = _RoutedLayer(step, place, reference, routing, seen)
+    inputs: dict[Weight, Inputs] = {}
+    for numbers in _grouped(step, plans, reference):
+        group = ExpertGroup(layer, numbers)
+        for own, expert in enumerate(group.experts):
+            inputs |= dict.fromkeys(expert.ups, group.outer.inputs(own)) | {
+                expert.down: group.inner.inputs(own)
+            }
+        yield group
+    ups = [up for expert in step.experts for up in expert.ups]
+    for weights in (ups, [expert.down for expert in step.experts]):
+        # An expert that saw no token gets the widest range that its kind of matrix saw in the layer.
+        widest = max(inputs[weight].amax for weight in weights)
+        for weight in weights:
+            found = inputs[weight]
+            findings.inputs[weight.name] = found if found.tokens else replace(found, amax=widest)
 
 
-def _run_reference(wave: Wave, bench: Workbench) -> tuple[Observations, Observations]:
-    """Add the wave's outputs to the reference. Returns what its ups and its downs were given."""
-    arrays, (*ups, downs) = bench.reference.arrays, wave.matrices
-    outer, inner = (Observations(len(downs), columns, downs.device) for columns in downs.shape[1:])
-    for place, tokens, shares in wave.runs():
-        rows = arrays["expert_input"].take(tokens)
-        activated = wave.step.activate([rows @ up[place].T for up in ups])
-        outer.add(place, rows, bench.counts[tokens])
-        inner.add(place, activated, bench.counts[tokens])
-        arrays["routed"].add(tokens, (activated @ downs[place].T).mul_(shares[:, None]))
-    for seen, role in ((outer, 0), (inner, -1)):
-        seen.finish(bench.ranks, [weight.module for weight in wave.weights(role)])
-    return outer, inner
+def _grouped(step: RoutedStep, plans: Sequence[Plan], reference: Reference) -> Iterator[list[int]]:
+    def kind(number: int) -> object:
+        weights = step.experts[number].weights
+        entries = [plan.entries.get(weight.name) for plan in plans for weight in weights]
+        return [weight.shape for weight in weights], [entry and entry.format_name for entry in entries]
+
+    # Each group undoes drift that the groups before it left, so a token's experts should seldom share one.
+    apart = len(step.experts) // reference.stream.arrays["chosen"].row_shape[0]
+    most = _CPU_NUMBERS if reference.loader.device.type == "cpu" else _GPU_NUMBERS
+    for _, alike in groupby(range(len(step.experts)), kind):
+        numbers = list(alike)
+        expert = step.experts[numbers[0]]
+        each = sum(weight.parameters for weight in expert.weights) + sum(
+            side**2 for side in expert.down.shape
+        )
+        size = max(min(most // each, apart), reference.ranks.count)
+        yield from (numbers[start : start + size] for start in range(0, len(numbers), size))
 
 
-def _round_weighted(
-    wave: Wave, track: Track, layer: Observations, outer: Observations, inner: Observations, bench: Workbench
-) -> None:
-    prior_tokens = layer.tokens.clamp(1, _PRIOR_TOKENS_OF_ENERGY)
-    tokens = outer.tokens + prior_tokens
-    energy = torch.lerp(outer.energy, layer.energy, (prior_tokens / tokens)[:, None])
-    ups, downs = prepare_importance(energy, tokens), prepare_importance(inner.energy, inner.tokens)
-    last = len(wave.matrices) - 1
-    _round(wave, range(last), track, outer, bench, lambda mine: (ups[mine], _unchanged))
-    _round(wave, [last], track, inner, bench, lambda mine: (downs[mine], _unchanged))
+class ExpertGroup:
+    """Neighbouring experts with the same shapes and formats, held in memory together."""
+
+    def __init__(self, layer: _RoutedLayer, numbers: Sequence[int]) -> None:
+        self._layer, self._reference, self._numbers = layer, layer.reference, numbers
+        self.experts: list[Expert] = [layer.step.experts[number] for number in numbers]
+        # For the gate, the up and the down in turn, that matrix of every expert.
+        *self._ups, self._downs = zip(*(expert.weights for expert in self.experts), strict=True)
+        loader = layer.reference.loader
+        self._source = {weight: loader.rows(weight) for expert in self.experts for weight in expert.weights}
+        # What the ups and the downs are given in the reference.
+        self.outer, self.inner = (
+            Observations(len(numbers), side, loader.device) for side in self._downs[0].shape
+        )
+        for own, tokens, _, inputs, inner in self._run(layer.reference.stream, self._source):
+            self.outer.add(own, inputs, layer.reference.counts[tokens])
+            self.inner.add(own, inner, layer.reference.counts[tokens])
+        for seen, weights in ((self.outer, self._ups[0]), (self.inner, self._downs)):
+            seen.finish(layer.reference.ranks, [weight.module for weight in weights])
+
+    @torch.no_grad()
+    def round(self, model: RoundedModel) -> Iterator[Piece]:
+        if model.position:
+            model.position.open_routed(self._layer.place)
+            ups = yield from self._round_ups(model, model.position.stream)
+            yield from self._round_downs(model, model.position.stream, self._source | ups)
+        elif model.plan.rounding.needs_data:
+            yield from self._round_weighted(model)
+
+    def _batches(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """An expert's place in the group, some of its tokens, and the router's weights for them."""
+        for own, number in enumerate(self._numbers):
+            for tokens, shares in self._layer.routing.batches(number):
+                yield own, tokens, shares
+
+    def _run(
+        self, stream: Stream, matrices: Mapping[Weight, Tensor]
+    ) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
+        """Add the experts' outputs to the stream. Yields each batch, with the ups' and the down's inputs."""
+        for own, tokens, shares in self._batches():
+            inputs = stream.arrays["expert_input"].take(tokens)
+            inner, outputs = self._layer.step.run_expert(self._numbers[own], inputs, multiply_by(matrices))
+            stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
+            yield own, tokens, shares, inputs, inner
+
+    def _round_weighted(self, model: RoundedModel) -> Iterator[Piece]:
+        layer = self._layer.seen
+        prior_tokens = layer.tokens.clamp(1, _PRIOR_TOKENS_OF_ENERGY)
+        tokens = self.outer.tokens + prior_tokens
+        energy = torch.lerp(self.outer.energy, layer.energy, (prior_tokens / tokens)[:, None])
+        ups, downs = (
+            regularise_importance(energy, tokens),
+            regularise_importance(self.inner.energy, self.inner.tokens),
+        )
+        yield from self._round(self._ups, model, self.outer, lambda mine: (ups[mine], _unchanged))
+        yield from self._round([self._downs], model, self.inner, lambda mine: (downs[mine], _unchanged))
+
+    def _round_ups(self, model: RoundedModel, stream: Stream) -> Rounds:
+        reference, priors = self._reference, self._layer.priors
+        if not model.quantized(weight.name for role in self._ups for weight in role):
+            return {}
+        if model not in priors:
+            priors[model] = _measure_prior(stream, reference)
+        prior = priors[model]
+        moments = Moments(len(self.experts), self._downs[0].rows, 0, reference.loader.device)
+        for own, tokens, shares in self._batches():
+            moments.add(
+                own, stream.arrays["expert_input"].take(tokens), None, shares * reference.counts[tokens]
+            )
+        moments.finish(reference.ranks)
+
+        def prepare(mine: list[int]) -> tuple[Covariance, Callable[[Tensor], Tensor]]:
+            tokens = moments.tokens[mine] + prior.tokens
+            blended = moments.covariance[mine].lerp_(prior.covariance, (prior.tokens / tokens)[:, None, None])
+            stats = regularise_covariance(blended, tokens * reference.token_worth)
+            return stats, lambda weights: shifted(weights, weights @ prior.fitted)
+
+        return (yield from self._round(self._ups, model, self.outer, prepare))
+
+    def _round_downs(
+        self, model: RoundedModel, stream: Stream, matrices: Mapping[Weight, Tensor]
+    ) -> Iterator[Piece]:
+        """Hidden units differ by expert, so these have no prior."""
+        reference, (rows, columns) = self._reference, self._downs[0].shape
+        is_rounded = model.quantized(weight.name for weight in self._downs)
+        with ExitStack() as cleanup:
+            batches = []
+            for own, tokens, shares, _, inner in self._run(stream, matrices):
+                if is_rounded:
+                    held = stream.pool.allocate(len(tokens), (columns,), inner.dtype)
+                    cleanup.enter_context(closing(held)).write(0, inner)
+                    batches.append((own, tokens, shares, held))
+            if not is_rounded:
+                return
+
+            # The group's experts divide the drift of a token that they have in common.
+            sharers = torch.zeros(stream.tokens, device=reference.loader.device)
+            for _, tokens, _, _ in batches:
+                sharers[tokens] += 1
+            moments = Moments(len(self.experts), columns, rows, reference.loader.device)
+            for own, tokens, shares, held in batches:
+                drift = self._drift(stream, tokens).div_(sharers[tokens, None])
+                moments.add(own, held.read(0, len(tokens)), drift, shares * reference.counts[tokens])
+            moments.finish(reference.ranks)
+
+            def prepare(mine: list[int]) -> tuple[Covariance, Callable[[Tensor], Tensor]]:
+                covariance, tokens = moments.covariance[mine], moments.tokens[mine]
+                fitted = fit_drift(covariance, moments.cross[mine], tokens)
+                stats = regularise_covariance(covariance, tokens * reference.token_worth)
+                return stats, lambda weights: shifted(weights, fitted)
+
+            rounded = yield from self._round([self._downs], model, self.inner, prepare)
+            changes = [rounded[weight].sub_(self._source[weight]) for weight in self._downs]
+            for own, tokens, shares, held in batches:
+                outputs = held.read(0, len(tokens)) @ changes[own].T
+                stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
+
+    def _drift(self, stream: Stream, tokens: Tensor) -> Tensor:
+        """What the experts so far would have to add to put these tokens where the reference has them."""
+        exact, gain = self._reference.stream.arrays, self._layer.step.residual_gain
+        drift = exact["routed"].take(tokens).sub_(stream.arrays["routed"].take(tokens))
+        if gain:
+            drift.add_(
+                exact["hidden"].take(tokens).sub_(stream.arrays["hidden"].take(tokens)), alpha=1 / gain
+            )
+        return drift
+
+    def _round(
+        self, roles: Sequence[Sequence[Weight]], model: RoundedModel, seen: Observations, prepare: Prepare
+    ) -> Rounds:
+        """Round the matrices that take one input, each rank some of the experts."""
+        ranks, device = self._reference.ranks, self._reference.loader.device
+        quantized = [
+            entries for role in roles if (entries := model.quantized(weight.name for weight in role))
+        ]
+        mine = list(ranks.mine(range(len(self.experts))))
+
+        def round_mine() -> list[Piece]:
+            if not (mine and quantized):
+                return []
+            stats, refit = prepare(mine)
+            chosen = [[entries[own] for own in mine] for entries in quantized]
+            weights = [entry.weight for entries in chosen for entry in entries]
+            amaxes = fused_amaxes({weight: self._source[weight].abs().amax().item() for weight in weights})
+            probes, pieces = [seen.probes[own] for own in mine], []
+            for entries in chosen:
+                source = torch.stack([self._source[entry.weight] for entry in entries])
+                amax = source.new_tensor([amaxes[entry.weight] for entry in entries])
+                pieces += round_matrices(Matrices(entries, 0, source, refit(source), amax, probes), stats)
+            return pieces
+
+        pieces = [piece for share in ranks.from_all(round_mine) for piece in share]
+        yield from pieces
+        if not model.position:
+            return {}
+        written = [(model.plan.entries[piece.name], piece) for piece in pieces]
+        return {entry.weight: decode_piece(entry, piece, device) for entry, piece in written}
 
 
 def _unchanged(weights: Tensor) -> Tensor:
     return weights
 
 
-def _round_ups(
-    wave: Wave, track: Track, stream: Stream, prior: _Prior | None, seen: Observations, bench: Workbench
-) -> Sequence[Tensor]:
-    *ups, downs = wave.matrices
-    if prior is None:
-        return ups
-    moments = Moments(len(downs), downs.shape[1], 0, downs.device)
-    for place, tokens, shares in wave.runs():
-        moments.add(place, stream.arrays["expert_input"].take(tokens), None, shares * bench.counts[tokens])
-    moments.finish(bench.ranks)
-
-    def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:
-        tokens = moments.tokens[mine] + prior.tokens
-        covariance = moments.covariance[mine].lerp_(prior.covariance, (prior.tokens / tokens)[:, None, None])
-        feedback = prepare_feedback(covariance, tokens * bench.token_worth)
-        return feedback, lambda weights: shifted(weights, weights @ prior.fitted)
-
-    return _round(wave, range(len(ups)), track, seen, bench, prepare)
-
-
-def _round_downs(
-    wave: Wave, track: Track, stream: Stream, ups: Sequence[Tensor], seen: Observations, bench: Workbench
-) -> None:
-    """Add the wave's outputs to the track's stream. Hidden units differ by expert, so these have no prior."""
-    downs, routed, runs = wave.matrices[-1], stream.arrays["routed"], list(wave.runs())
-    is_rounded = track.quantized(weight.name for weight in wave.weights(-1))
-    activations = []
-    try:
-        for place, tokens, shares in runs:
-            rows = stream.arrays["expert_input"].take(tokens)
-            activated = wave.step.activate([rows @ up[place].T for up in ups])
-            routed.add(tokens, (activated @ downs[place].T).mul_(shares[:, None]))
-            if is_rounded:
-                activations.append(stream.room.allocate(len(tokens), (downs.shape[2],), activated.dtype))
-                activations[-1].write(0, activated)
-        if not is_rounded:
-            return
-
-        # The wave's experts divide the drift of a token that they have in common.
-        sharers = downs.new_zeros(stream.tokens)
-        for _, tokens, _ in runs:
-            sharers[tokens] += 1
-        moments = Moments(len(downs), downs.shape[2], downs.shape[1], downs.device)
-        for (place, tokens, shares), held in zip(runs, activations, strict=True):
-            drift = _drift(wave.step, stream, bench.reference, tokens).div_(sharers[tokens, None])
-            moments.add(place, held.read(0, len(tokens)), drift, shares * bench.counts[tokens])
-        moments.finish(bench.ranks)
-
-        def prepare(mine: list[int]) -> tuple[Feedback, Callable[[Tensor], Tensor]]:
-            covariance, tokens = moments.covariance[mine], moments.tokens[mine]
-            fitted = fit_drift(covariance, moments.cross[mine], tokens)
-            feedback = prepare_feedback(covariance, tokens * bench.token_worth)
-            return feedback, lambda weights: shifted(weights, fitted)
-
-        changes = _round(wave, [len(ups)], track, seen, bench, prepare)[0].sub_(downs)
-        for (place, tokens, shares), held in zip(runs, activations, strict=True):
-            routed.add(tokens, (held.read(0, len(tokens)) @ changes[place].T).mul_(shares[:, None]))
-    finally:
-        for held in activations:
-            held.close()
-
-
-def _drift(step: RoutedStep, stream: Stream, reference: Stream, tokens: Tensor) -> Tensor:
-    """What the experts so far would have to add to put these tokens where the reference has them."""
-    drift = reference.arrays["routed"].take(tokens).sub_(stream.arrays["routed"].take(tokens))
-    if step.residual_gain:
-        behind = reference.arrays["hidden"].take(tokens).sub_(stream.arrays["hidden"].take(tokens))
-        drift.add_(behind, alpha=1 / step.residual_gain)
-    return drift
-
-
-def _round(
-    wave: Wave, roles: Sequence[int], track: Track, seen: Observations, bench: Workbench, prepare: Prepare
-) -> list[Tensor]:
-    """Round the matrices that take one input, each rank some of the experts. Returns them as they now are."""
-    entries = {role: track.quantized(weight.name for weight in wave.weights(role)) for role in roles}
-    rounded_roles = [role for role in roles if entries[role]]
-    mine = list(bench.ranks.mine(range(len(wave.numbers))))
-
-    def round_mine() -> list[Piece]:
-        if not (mine and rounded_roles):
-            return []
-        guide, refit = prepare(mine)
-        sources = {role: wave.matrices[role][mine] for role in rounded_roles}
-        amaxes = {role: source.abs().amax(dim=(1, 2)) for role, source in sources.items()}
-        fused = {role: entries[role][0].weight.fused or role for role in rounded_roles}
-        probes, pieces = [seen.probes[place] for place in mine], []
-        for role, source in sources.items():
-            amax = torch.stack([amaxes[other] for other in fused if fused[other] == fused[role]]).amax(dim=0)
-            chosen = [entries[role][place] for place in mine]
-            pieces += round_matrices(Matrices(chosen, 0, source, refit(source), amax, probes), guide)
-        return pieces
-
-    pieces = {piece.name: piece for share in bench.ranks.from_all(round_mine) for piece in share}
-    for piece in pieces.values():
-        track.sink.put(piece)
-    if not track.stream:
-        return []
-    device = bench.loader.device
-    return [
-        torch.stack([decode_piece(entry, pieces[entry.weight.name], device) for entry in entries[role]])
-        if entries[role]
-        else wave.matrices[role]
-        for role in roles
-    ]
-
-
-def _report_inputs(step: RoutedStep, inputs: dict[str, Inputs], tracks: Sequence[Track]) -> None:
-    """An expert that saw no token gets the widest range that its kind of matrix saw in the layer."""
-    ups = [up.name for expert in step.experts for up in expert.ups]
-    for names in (ups, [expert.down.name for expert in step.experts]):
-        widest = max(inputs[name].amax for name in names)
-        for track in tracks:
-            if not track.failed():
-                with track.guard():
-                    for entry in track.quantized(names):
-                        seen = inputs[entry.weight.name]
-                        track.sink.saw_inputs(
-                            entry.weight.name, seen if seen.tokens else replace(seen, amax=widest)
-                        )
+def _measure_prior(stream: Stream, reference: Reference) -> _Prior:
+    columns = stream.arrays["expert_input"].row_shape[0]
+    moments = Moments(1, columns, columns, reference.loader.device)
+    for batch in stream.batches:
+        rows, exact = (each.arrays["expert_input"].read(*batch.span) for each in (stream, reference.stream))
+        moments.add(0, rows, exact - rows, reference.counts[slice(*batch.span)])
+    moments.finish(reference.ranks)
+    fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]
+    return _Prior(moments.covariance[0], moments.tokens.clamp(1, _PRIOR_TOKENS_A_COLUMN * columns), fitted)

@@ -18,20 +18,22 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.backward import Tally, backward_block, input_name, linears_of, probe_head
-from fp4mix.calibration.data.images import ImageEmbedder, vision_tensors
+from fp4mix.calibration.backward import Losses, backward_layer, input_name, linears_of, probe_head
+from fp4mix.calibration.calibrate import embed_samples, embedding_tensors
 from fp4mix.calibration.data.samples import Samples
 from fp4mix.errors import DamagedWeightsError, Progress
 from fp4mix.inputs.records import Record, replace_text
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.network.forward import embed, run_block
-from fp4mix.network.layers import Block, State, normalize
+from fp4mix.network.forward import run_layer
+from fp4mix.network.layers import Layer, State, normalize
 from fp4mix.network.limits import MEASURED_TOKENS
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import make_room
+from fp4mix.network.pool import make_pool
+from fp4mix.network.runners import runner_for
 from fp4mix.network.stream import Batch, Stream, is_intact, make_batches
-from fp4mix.quantize.formats.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format
+from fp4mix.quantize.rounding import Rounding
 from fp4mix.ranks import Ranks
 
 _log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class _Findings(Record):
 
 
 class SensitivityPass:
-    """Stage 0 embeds. Then come the layers and the final norm, the head, and the same blocks backward."""
+    """Stage 0 embeds. Then come the layers and the final norm, the head, and the same layers backward."""
 
     def __init__(
         self,
@@ -67,14 +69,13 @@ class SensitivityPass:
     ) -> None:
         """`formats` are those to judge, by group. `folder` is this pass's own."""
         self._model, self._formats, self._rounding, self._ranks = model, formats, rounding, ranks
-        self._runner = model.family.runner(model)
+        self._runner = runner_for(model)
         starts = accumulate((len(sample.input_ids) for sample in samples[:-1]), initial=0)
         used = samples[: max(ranks.count, sum(start < MEASURED_TOKENS for start in starts))]
         self.tokens = sum(len(sample.input_ids) for sample in used)
         self._samples = ranks.mine(sorted(enumerate(used), key=lambda pair: -len(pair[1].input_ids)))
-        self._has_images = any(sample.images for _, sample in self._samples)
         self._batches = make_batches([len(sample.input_ids) for _, sample in self._samples], _BATCH_TOKENS)
-        self._room = make_room(device, folder)
+        self._pool = make_pool(device, folder)
         self._record = folder / "findings.json"
         self._streams = folder / f"streams-{ranks.index}-of-{ranks.count}"
         self._head_stage = model.layer_count + 2
@@ -83,12 +84,10 @@ class SensitivityPass:
         """The mean KL divergence a token, by group and format. Work saved under the same `key` is used."""
         found = self._resume(key)
         stages = range(found.stages, 2 * self._head_stage)
-        shards = [self._shards(stage) for stage in stages]
         costs = [0, *accumulate(1 if stage < self._head_stage else _BACKWARD_COST for stage in stages)]
-        for place, stage in enumerate(stages):
+        for place in self._model.checkpoint.walk([self._reads(stage) for stage in stages]):
+            stage = stages[place]
             progress(f"measuring {self._label(stage)}", costs[place] / costs[-1])
-            later = dict.fromkeys(shard for names in shards[place + 1 :] for shard in names)
-            self._model.checkpoint.store.look_ahead(shards[place], list(later))
             found = _merge(found, self._ranks.from_all(partial(self._run_stage, stage, found)))
             self._ranks.from_leader(partial(replace_text, self._record, found.model_dump_json()))
             for path in set(self._streams.iterdir()).difference(self._needed(found.stages)):
@@ -118,71 +117,61 @@ class SensitivityPass:
         self._ranks.from_leader(partial(shutil.rmtree, self._record.parent, ignore_errors=True))
         return _Findings(key=key)
 
-    def _block_number(self, stage: int) -> int:
+    def _layer_number(self, stage: int) -> int:
         """The layer that a stage runs. The embeddings are -1, and the final norm follows the layers."""
         return stage - 1 if stage <= self._head_stage else 2 * self._head_stage - 1 - stage
 
     def _needed(self, finished: int) -> list[Path]:
-        """The last stage's result, and the inputs of the blocks that are still to be run backward."""
+        """The last stage's result, and the inputs of the layers that are still to be run backward."""
         inputs = range(min(finished, 2 * self._head_stage - finished))
         return [self._streams / str(stage) for stage in {*inputs, finished - 1}]
 
     def _label(self, stage: int) -> str:
-        number, count = self._block_number(stage), self._model.layer_count
+        number, count = self._layer_number(stage), self._model.layer_count
         if not 0 <= number < count:
             return {-1: "the embeddings", count: "the final norm"}.get(number, "the head")
         return f"layer {number + 1} of {count}, {'forward' if stage < self._head_stage else 'backward'}"
 
-    def _shards(self, stage: int) -> list[str]:
-        model, number = self._model, self._block_number(stage)
+    def _reads(self, stage: int) -> list[str]:
+        model, number = self._model, self._layer_number(stage)
         if stage == 0:
-            names = [str(model.embeddings), *(vision_tensors(model.checkpoint) if self._has_images else ())]
-        elif stage == self._head_stage:
-            names = [str(model.head)]
-        elif number == model.layer_count:
-            names = [f"{model.prefix}{model.family.final_norm}.weight"]
-        else:
-            names = [weight.tensor for weight in (*model.layers[number], *self._runner.lasting_weights())]
-        return list(dict.fromkeys(shard for name in names for shard in model.checkpoint.files_of(name)))
+            return embedding_tensors(model, [sample for _, sample in self._samples])
+        if stage == self._head_stage:
+            return [str(model.head)]
+        if number == model.layer_count:
+            return [model.final_norm]
+        return [weight.tensor for weight in (*model.layers[number], *self._runner.lasting_weights())]
 
     def _load(self, stage: int) -> Stream:
-        stream = Stream(self._batches, self._room)
+        stream = Stream(self._batches, self._pool)
         stream.load(self._streams / str(stage))
         return stream
 
-    def _block(self, number: int, loader: Loader) -> Block:
+    def _layer(self, number: int, loader: Loader) -> Layer:
         if number < self._model.layer_count:
             return self._runner.layer(loader, number)
         return [normalize(self._runner.final_norm(loader))]
 
     @torch.no_grad()
     def _run_stage(self, stage: int, found: _Findings) -> _Findings:
-        loader, number = Loader(self._model, self._room.device), self._block_number(stage)
-        tally, ranges = Tally(self._formats, found.ranges, self._rounding), {}
-        stream = self._load(stage - 1) if stage else self._embed(loader)
+        loader, number = Loader(self._model, self._pool.device), self._layer_number(stage)
+        losses, ranges = Losses(self._formats, found.ranges, self._rounding), {}
+        samples = [sample for _, sample in self._samples]
+        stream = self._load(stage - 1) if stage else embed_samples(self._runner, loader, samples, self._pool)
         if 0 < stage < self._head_stage:
             ranges = self._forward(stream, number, loader)
         elif stage == self._head_stage:
-            self._turn_around(stream, loader, tally)
+            self._turn_around(stream, loader, losses)
         elif stage:
-            backward_block(self._load(number), stream, self._block(number, loader), loader, tally)
-        losses = [loss for formats in tally.losses.values() for loss in formats.values()]
-        if not all(map(math.isfinite, [*ranges.values(), *losses])):
+            backward_layer(self._load(number), stream, self._layer(number, loader), loader, losses)
+        each_loss = [loss for formats in losses.by_group.values() for loss in formats.values()]
+        if not all(map(math.isfinite, [*ranges.values(), *each_loss])):
             raise DamagedWeightsError(
                 f"Measuring met NaN or Inf in {self._label(stage)}. Check that the source model runs."
             )
         stream.save(self._streams / str(stage), durable=False)
         stream.close()
-        return _Findings(key=found.key, ranges=ranges, losses=tally.losses)
-
-    def _embed(self, loader: Loader) -> Stream:
-        samples = [sample for _, sample in self._samples]
-        embedder = ImageEmbedder(self._model.checkpoint, loader.device) if self._has_images else None
-
-        def merge(place: int, embeddings: Tensor) -> Tensor:
-            return embedder.merge(samples[place], embeddings) if embedder else embeddings
-
-        return embed(self._runner, loader, [sample.input_ids for sample in samples], self._room, merge)
+        return _Findings(key=found.key, ranges=ranges, losses=losses.by_group)
 
     def _forward(self, stream: Stream, number: int, loader: Loader) -> dict[str, float]:
         """Returns the range of each matrix's inputs, from which the export would take its input scale."""
@@ -193,22 +182,22 @@ class SensitivityPass:
             ranges[name] = torch.maximum(largest, ranges.get(name, largest))
             return inputs
 
-        block = self._block(number, loader)
-        for weight, linear in linears_of(block, loader).items():
+        layer = self._layer(number, loader)
+        for weight, linear in linears_of(layer, loader).items():
             linear.register_forward_pre_hook(lambda _, inputs, weight=weight: tap(weight, *inputs))
-        run_block(stream, block, loader, tap)
+        run_layer(stream, layer, loader, tap)
         if number == self._model.layer_count:
             for rows in stream.rows("input"):
                 tap(loader.weight(str(self._model.head)), rows)
         return {name: largest.item() for name, largest in ranges.items()}
 
-    def _turn_around(self, stream: Stream, loader: Loader, tally: Tally) -> None:
+    def _turn_around(self, stream: Stream, loader: Loader, losses: Losses) -> None:
         """Replace the activations with the probe's gradient."""
         numbers = [number for number, _ in self._samples]
         rows = stream.arrays["input"].read(0, stream.tokens)
         inputs = rows.split([len(sample.input_ids) for _, sample in self._samples])
         gradients = probe_head(
-            dict(zip(numbers, inputs, strict=True)), loader, self._runner.finish_logits, tally
+            dict(zip(numbers, inputs, strict=True)), loader, self._runner.finish_logits, losses
         )
 
         def run(batch: Batch, state: State) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.results import Inputs
+from fp4mix.calibration.findings import Inputs
 from fp4mix.errors import InputError
 from fp4mix.ranks import Ranks
 

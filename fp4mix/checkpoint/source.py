@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -65,6 +65,14 @@ class Checkpoint:
     def files_of(self, name: str) -> tuple[str, ...]:
         """The shards that reading this tensor touches."""
         return (self.tensors[name].file,)
+
+    def walk(self, stages: Sequence[Iterable[str]], first: int = 0) -> Iterator[int]:
+        """The number of each stage, given the tensors that it reads. Shards are fetched ahead of need."""
+        shards = [dict.fromkeys(shard for name in names for shard in self.files_of(name)) for names in stages]
+        for index in range(first, len(stages)):
+            later = dict.fromkeys(shard for stage in shards[index + 1 :] for shard in stage)
+            self.store.look_ahead(list(shards[index]), list(later))
+            yield index
 
     def read(self, name: str) -> np.ndarray:
         shape = self.tensors[name].shape

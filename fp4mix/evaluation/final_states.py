@@ -7,7 +7,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
@@ -21,18 +21,15 @@ from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.attention import tap_cache
-from fp4mix.network.forward import embed, empty_stream, run_block
-from fp4mix.network.layers import Block, Runner, Step
+from fp4mix.network.forward import embed, empty_stream, run_layer
+from fp4mix.network.layers import Layer, Runner, Step
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import Room
+from fp4mix.network.pool import ActivationPool
 from fp4mix.network.stream import Stream, is_intact
 from fp4mix.quantize.formats.activations import round_to_fp8
 from fp4mix.quantize.kernels.magnitude import absolute_max
 
 FINAL = "final"
-
-# Is told the number of each layer before it runs.
-OnLayer = Callable[[int], None]
 
 
 def scored_positions(chunk_tokens: int) -> slice:
@@ -40,34 +37,47 @@ def scored_positions(chunk_tokens: int) -> slice:
     return slice(chunk_tokens // 2, chunk_tokens - 1)
 
 
-def candidate_loader(model: Model, candidate: Candidate, room: Room) -> Loader:
+def candidate_loader(model: Model, candidate: Candidate, pool: ActivationPool) -> Loader:
     def read(weight: Weight, start: int, stop: int) -> np.ndarray:
         rows = candidate.read(weight, start, stop)
         if not math.isfinite(absolute_max(rows)):
             raise InputError(f"{weight.name} of {candidate.label} holds NaN or Inf. {SEE_VERIFY}")
         return rows
 
-    return Loader(model, room.device, read)
+    return Loader(model, pool.device, read)
 
 
 def candidate_states(
-    model: Model, runner: Runner, candidate: Candidate, chunks: np.ndarray, room: Room, on_layer: OnLayer
+    model: Model,
+    runner: Runner,
+    candidate: Candidate,
+    chunks: np.ndarray,
+    pool: ActivationPool,
+    stages: Iterable[int],
 ) -> Stream:
-    """The head's inputs at the scored positions, under the key FINAL."""
-    return _run(runner, candidate_loader(model, candidate, room), candidate, chunks, room, on_layer)
+    """The head's inputs at the scored positions, under the key FINAL.
+
+    `stages` gives the number of each layer as it is about to run, and then one more for the head.
+    """
+    return _run(runner, candidate_loader(model, candidate, pool), candidate, chunks, pool, stages)
 
 
 def source_states(
-    model: Model, runner: Runner, chunks: np.ndarray, room: Room, on_layer: OnLayer, cache: Path | None
+    model: Model,
+    runner: Runner,
+    chunks: np.ndarray,
+    pool: ActivationPool,
+    stages: Iterable[int],
+    cache: Path | None,
 ) -> Stream:
     """The same for the source. The folder `cache` keeps them for later calls."""
     kept = cache and cache / _cache_key(model, chunks)
     if kept and is_intact(kept):
-        states = _empty_states(model, chunks, room)
+        states = _empty_states(model, chunks, pool)
         states.load(kept)
         return states
     source = Candidate(model.checkpoint.store.label, model.read)
-    states = _run(runner, Loader(model, room.device), source, chunks, room, on_layer)
+    states = _run(runner, Loader(model, pool.device), source, chunks, pool, stages)
     if kept:
         with tempfile.TemporaryDirectory(prefix=".", dir=cache) as unfinished:
             states.save(Path(unfinished, FINAL), durable=False)
@@ -86,31 +96,34 @@ def _cache_key(model: Model, chunks: np.ndarray) -> str:
     return hashlib.sha256(described.encode() + chunks.tobytes()).hexdigest()[:32]
 
 
-def _empty_states(model: Model, chunks: np.ndarray, room: Room) -> Stream:
+def _empty_states(model: Model, chunks: np.ndarray, pool: ActivationPool) -> Stream:
     # Each batch of these becomes logits.
     vocabulary = model.weights[str(model.embeddings)].rows
-    return empty_stream(list(chunks[:, scored_positions(chunks.shape[1])]), room, vocabulary)
+    return empty_stream(list(chunks[:, scored_positions(chunks.shape[1])]), pool, vocabulary)
 
 
 def _run(
-    runner: Runner, loader: Loader, candidate: Candidate, chunks: np.ndarray, room: Room, on_layer: OnLayer
+    runner: Runner,
+    loader: Loader,
+    candidate: Candidate,
+    chunks: np.ndarray,
+    pool: ActivationPool,
+    stages: Iterable[int],
 ) -> Stream:
-    def round_expert_inputs(weight: Weight, inputs: Tensor) -> Tensor:
+    def round_inputs(weight: Weight, inputs: Tensor) -> Tensor:
         return _round(candidate.round_inputs, weight.name, inputs)
 
     scored = scored_positions(chunks.shape[1])
-    stream = embed(runner, loader, list(chunks), room)
-    for index in range(loader.model.layer_count):
-        on_layer(index)
-        block = runner.layer(loader, index)
-        _simulate(block, candidate, index)
-        run_block(stream, block, loader, round_expert_inputs)
-        loader.release()
-        del block
-    on_layer(loader.model.layer_count)
+    stream = embed(runner, loader, list(chunks), pool)
+    for index in stages:
+        if index < loader.model.layer_count:
+            run_layer(
+                stream, _simulating(runner.layer(loader, index), candidate, index), loader, round_inputs
+            )
+            loader.release()
     norm, hidden = runner.final_norm(loader), stream.arrays["hidden"]
-    states = _empty_states(loader.model, chunks, room)
-    final = states.arrays[FINAL] = room.allocate(states.tokens, hidden.row_shape, hidden.dtype)
+    states = _empty_states(loader.model, chunks, pool)
+    final = states.arrays[FINAL] = pool.allocate(states.tokens, hidden.row_shape, hidden.dtype)
     for number in range(len(chunks)):
         first = number * chunks.shape[1]
         rows = norm(hidden.read(first + scored.start, first + scored.stop))
@@ -123,21 +136,22 @@ def _round(roundings: Mapping[str, Callable[[Tensor], Tensor]], name: str, input
     return roundings[name](inputs) if name in roundings else inputs
 
 
-def _simulate(block: Block, candidate: Candidate, layer: int) -> None:
+def _simulating(layer: Layer, candidate: Candidate, index: int) -> Layer:
     """Have the layer round its activations and its cache as the serving kernels do."""
 
     def before_linear(name: str, linear: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         return candidate.round_inputs[name](arguments[0])
 
     def through_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        key_scale, value_scale = candidate.cache_scales[layer]
+        key_scale, value_scale = candidate.cache_scales[index]
         return round_to_fp8(keys, key_scale), round_to_fp8(values, value_scale)
 
-    for step in block:
+    for step in layer:
         if not isinstance(step, Step):
             continue
         for name, linear in (step.linears or {}).items():
             if linear is not None and name in candidate.round_inputs:
                 linear.register_forward_pre_hook(partial(before_linear, name))
-        if step.attention and layer in candidate.cache_scales:
+        if step.attention and index in candidate.cache_scales:
             tap_cache(step.attention, through_cache)
+    return layer

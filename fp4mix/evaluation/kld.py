@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,8 @@ from fp4mix.evaluation.final_states import (
 from fp4mix.models.model import Model
 from fp4mix.network.layers import Runner
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import Room, TokenArray
+from fp4mix.network.pool import ActivationPool, TokenArray
+from fp4mix.network.runners import runner_for
 from fp4mix.ranks import Ranks
 
 # About the share of the work that is the heads'.
@@ -46,14 +47,14 @@ def score(
     model: Model,
     candidates: Sequence[Candidate],
     chunks: np.ndarray,
-    room: Room,
+    pool: ActivationPool,
     ranks: Ranks,
     cache: Path | None = None,
     progress: Progress = no_progress,
 ) -> list[Score]:
     """`chunks` holds token ids, a chunk a row, and each rank takes its share of them."""
     own = chunks[list(ranks.mine(range(len(chunks))))]
-    shares = ranks.from_all(partial(_measure, model, candidates, own, room, cache, progress))
+    shares = ranks.from_all(partial(_measure, model, candidates, own, pool, cache, progress))
     figures = np.concatenate(shares, axis=1).astype(np.float64)
     if not np.isfinite(figures[..., SOURCE_LOSS]).all():
         raise Fp4mixError(
@@ -67,32 +68,31 @@ def _measure(
     model: Model,
     candidates: Sequence[Candidate],
     chunks: np.ndarray,
-    room: Room,
+    pool: ActivationPool,
     cache: Path | None,
     progress: Progress,
 ) -> np.ndarray:
     if not len(chunks):
         return np.empty((len(candidates), 0, len(MEASURES)), np.float32)
-    runner, layers, store = model.family.runner(model), model.layer_count, model.checkpoint.store
-    shards = _shards_by_layer(model, runner)
+    runner, layers = runner_for(model), model.layer_count
 
-    def on_layer(turn: int, label: str, layer: int) -> None:
-        finished = (turn + layer / layers) / (len(candidates) + 1) * (1 - _HEAD_SHARE)
-        progress(f"{label}: layer {min(layer + 1, layers)} of {layers}", finished)
-
-    def on_source_layer(layer: int) -> None:
-        on_layer(len(candidates), store.label, layer)
-        later = dict.fromkeys(shard for stage in shards[layer + 1 :] for shard in stage)
-        store.look_ahead(shards[layer], list(later))
+    def announced(turn: int, label: str, stages: Iterable[int]) -> Iterator[int]:
+        for index in stages:
+            finished = (turn + index / layers) / (len(candidates) + 1) * (1 - _HEAD_SHARE)
+            progress(f"{label}: layer {min(index + 1, layers)} of {layers}", finished)
+            yield index
 
     # The candidates come first, as they are the likelier to fail.
     theirs = [
-        candidate_states(model, runner, candidate, chunks, room, partial(on_layer, turn, candidate.label))
-        for turn, candidate in enumerate(candidates)
+        candidate_states(model, runner, each, chunks, pool, announced(turn, each.label, range(layers + 1)))
+        for turn, each in enumerate(candidates)
     ]
-    reference = source_states(model, runner, chunks, room, on_source_layer, cache)
-    loaders = [Loader(model, room.device), *(candidate_loader(model, each, room) for each in candidates)]
-    held = room.free_bytes // (model.weights[str(model.head)].parameters * torch.float32.itemsize)
+    stages = announced(
+        len(candidates), model.checkpoint.store.label, model.checkpoint.walk(_reads(model, runner))
+    )
+    reference = source_states(model, runner, chunks, pool, stages, cache)
+    loaders = [Loader(model, pool.device), *(candidate_loader(model, each, pool) for each in candidates)]
+    held = pool.free_bytes // (model.weights[str(model.head)].parameters * torch.float32.itemsize)
     source, *heads = (
         Head(runner, loader, states.arrays[FINAL], hold=place < held)
         for place, (loader, states) in enumerate(zip(loaders, [reference, *theirs], strict=True))
@@ -101,7 +101,7 @@ def _measure(
     figures = measure(
         source,
         heads,
-        torch.from_numpy(next_tokens).to(room.device),
+        torch.from_numpy(next_tokens).to(pool.device),
         lambda finished: progress("comparing", 1 - _HEAD_SHARE * (1 - finished)),
     )
     for states in (reference, *theirs):
@@ -109,14 +109,11 @@ def _measure(
     return figures
 
 
-def _shards_by_layer(model: Model, runner: Runner) -> list[list[str]]:
-    """The shards that each layer reads, and then those of the final norm and the head."""
+def _reads(model: Model, runner: Runner) -> list[list[str]]:
+    """The tensors that each layer reads, and then those of the final norm and the head."""
     ending = [w for w in model.layers[None] if w.name == model.head or w.component == "norms"]
     stages = [[*model.layers[layer], *runner.lasting_weights()] for layer in range(model.layer_count)]
-    return [
-        list(dict.fromkeys(file for weight in weights for file in model.checkpoint.files_of(weight.tensor)))
-        for weights in (*stages, ending)
-    ]
+    return [[weight.tensor for weight in weights] for weights in (*stages, ending)]
 
 
 def _summarize(candidate: Candidate, figures: np.ndarray) -> Score:
@@ -169,17 +166,17 @@ def measure(
     """[candidates, positions, MEASURES]. The source's logits are found once for all the candidates."""
     positions, vocabulary, device = len(next_tokens), source.weight.rows, next_tokens.device
     blocks = row_runs(positions, vocabulary, _LOGIT_ELEMENTS)
-    source_room, own_room = torch.empty(2, blocks[0][1], vocabulary, device=device)
+    source_buffer, own_buffer = torch.empty(2, blocks[0][1], vocabulary, device=device)
     figures = torch.empty(len(candidates), positions, len(MEASURES), device=device)
     piece = _CACHED_ELEMENTS if device.type == "cpu" else _LOGIT_ELEMENTS
     for start, stop in blocks:
         progress(start / positions)
         pieces = [slice(*run) for run in row_runs(stop - start, vocabulary, piece)]
-        expected = source.multiply(start, stop, source_room)
+        expected = source.multiply(start, stop, source_buffer)
         for rows in pieces:
             expected[rows] = source.finish(expected[rows]).log_softmax(-1)
         for head, own in zip(candidates, figures[:, start:stop], strict=True):
-            logits = head.multiply(start, stop, own_room)
+            logits = head.multiply(start, stop, own_buffer)
             for rows in pieces:
                 found = head.finish(logits[rows]).log_softmax(-1)
                 own[rows] = _compare(expected[rows], found, next_tokens[start:stop][rows, None])

@@ -93,10 +93,10 @@ def evaluate_checkpoint(
         chunks = cut_text(text, model, checked)
 
         from fp4mix.evaluation.kld import score
-        from fp4mix.network.pool import choose_device, make_room
+        from fp4mix.network.pool import choose_device, make_pool
 
-        room = make_room(choose_device(checked.device), scratch)
-        scores = score(model, candidates, chunks, room, ranks, cache, progress)
+        pool = make_pool(choose_device(checked.device), scratch)
+        scores = score(model, candidates, chunks, pool, ranks, cache, progress)
         qualities = {
             name: Quality(
                 **asdict(figures),
@@ -157,7 +157,7 @@ def cut_text(text: EvalText, model: Model, options: EvalOptions) -> np.ndarray:
 
 def _is_made_from(candidate: Candidate, model: Model) -> bool:
     """The final norm is never quantized, and training changes it."""
-    norm = model.weights[f"{model.prefix}{model.family.final_norm}.weight"]
+    norm = model.weights[model.final_norm]
     ours, theirs = (read(norm, 0, 1).astype(np.float32) for read in (candidate.read, model.read))
     # ModelOpt may have saved an F32 source in BF16.
     if np.allclose(ours, theirs, rtol=2**-8, atol=0):

@@ -83,7 +83,7 @@ class Fitter:
 
 
 def _key(job: Job) -> str:
-    rounding = "weighted" if job.plan.rounding == "gptq" else job.plan.rounding
+    rounding = "weighted" if job.plan.rounding.needs_data else job.plan.rounding.name
     return digest(
         [rounding, *(job.inputs[name] for name in ("source", "calibration data", "version of fp4mix"))]
     )

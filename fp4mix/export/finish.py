@@ -10,7 +10,8 @@ from pathlib import Path
 
 from fp4mix.export.job import Job
 from fp4mix.export.source_state import check_source_unchanged
-from fp4mix.export.workspace import StageRecord, Workspace
+from fp4mix.export.stage_record import StageRecord
+from fp4mix.export.workspace import Workspace
 from fp4mix.output.card import write_card
 from fp4mix.output.manifest import (
     CalibrationRecord,
@@ -111,7 +112,7 @@ def _starved_experts(job: Job, stages: Sequence[StageRecord]) -> list[str]:
         for entry in plan.entries.values()
         if entry.weight.expert is not None
         and entry.format
-        and (entry.format.input_range or plan.rounding in ("weighted", "gptq"))
+        and (entry.format.input_range or plan.rounding.needs_data)
     }
     layers = [layer for stage in stages for layer in stage.experts if layer.layer in depends_on_data]
     counts = [count for layer in layers for count in layer.tokens]
@@ -153,7 +154,7 @@ def describe_export(job: Job, warnings: list[str], seconds: float) -> ExportResu
         output=job.output,
         recipe=job.plan.recipe.name,
         variant=job.target.variant,
-        rounding=job.plan.rounding,
+        rounding=job.plan.rounding.name,
         source_bytes=job.source.tensor_bytes,
         output_bytes=job.plan.output_bytes,
         bits_per_weight=job.plan.bits_per_weight,

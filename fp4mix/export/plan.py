@@ -75,7 +75,7 @@ def _describe(model: Model, checked: PlanOptions) -> PlanResult:
         family=model.family.name,
         recipe=plan.recipe.name,
         target=plan.recipe.target,
-        rounding=plan.rounding,
+        rounding=plan.rounding.name,
         calibrated=plan.calibrated,
         source_bytes=model.checkpoint.tensor_bytes,
         output_bytes=plan.output_bytes,

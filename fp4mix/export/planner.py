@@ -13,6 +13,7 @@ from fp4mix.export.targets.sized import make_budget_target
 from fp4mix.export.targets.vllm import VllmTarget
 from fp4mix.models.gguf import gguf_architecture
 from fp4mix.models.model import Model
+from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.recipes.gguf_planning import plan_gguf
 from fp4mix.recipes.loading import load_recipe
 from fp4mix.recipes.planning import plan_vllm
@@ -61,15 +62,17 @@ def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
         )
     if model.cannot_run:
         notes.append(
-            f"The weights are rounded without data ({plan.rounding}), since {model.cannot_run}. "
+            f"The weights are rounded without data ({plan.rounding.name}), since {model.cannot_run}. "
             "This architecture has not been tried in vLLM."
         )
     if not plan.calibrated and (options.calib or options.samples or options.seq_len):
-        notes.append(f"No calibration data is used: `{plan.rounding}` rounding and these formats need none.")
+        notes.append(
+            f"No calibration data is used: `{plan.rounding.name}` rounding and these formats need none."
+        )
     return VllmTarget(replace(plan, notes=tuple(notes)), options.shard_size)
 
 
-_DATA_FREE = ("max", "search")
+_DATA_FREE = [name for name, rounding in ROUNDINGS.items() if not rounding.needs_data]
 
 
 def make_gguf_target(model: Model, recipe: Recipe, options: PlanOptions) -> GgufTarget:

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing
-from fp4mix.export.encoding import thread_count
 from fp4mix.export.job import Job
 from fp4mix.export.targets.base import Target
 from fp4mix.export.workspace import Workspace
 from fp4mix.inputs import format_size
-from fp4mix.machine import memory_limit
+from fp4mix.machine import memory_limit, thread_count
 from fp4mix.models.families.base import Config
 from fp4mix.network.limits import CPU_ACTIVATION_BYTES, EXPERT_TOKENS, cpu_batch_tokens
 from fp4mix.recipes.plan import Entry, Plan
@@ -60,7 +59,7 @@ def estimate_needs(target: Target, tokens: int, processes: int = 1, longest: int
     if not plan.calibrated:
         return Needs(memory + _LIGHT_PROCESS, disk)
     layers = [stage.entries for stage in plan.stages if stage.layer is not None]
-    streams = 2 if plan.rounding == "gptq" else 1
+    streams = 2 if plan.rounding.feeds_back else 1
     column = _F32 * streams * tokens
     hidden = plan.model.width
     widest = max((entry.weight.columns for layer in layers for entry in _dense(layer)), default=hidden)
@@ -97,7 +96,7 @@ def _layer_memory(plan: Plan, entries: Sequence[Entry], tokens: int, longest: in
         longest * (_STREAM_COPIES * hidden + _INPUT_COPIES * inputs),
         sum(_EXPERT_COPIES * each.parameters + 2 * min(tokens, EXPERT_TOKENS) * each.rows for each in expert),
     )
-    if plan.rounding == "gptq":
+    if plan.rounding.feeds_back:
         values += sum(entry.weight.parameters for entry in dense if entry.format)
         values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)
     return _F32 * values

@@ -14,6 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from fp4mix.calibration.findings import Findings
 from fp4mix.errors import Progress, no_progress
 from fp4mix.export.budget import Fitter
 from fp4mix.export.destination import work_folder
@@ -22,14 +23,14 @@ from fp4mix.export.job import Job, prepare
 from fp4mix.export.options import ExportOptions
 from fp4mix.export.publishing import resume_publishing
 from fp4mix.export.source_state import fetch_source
-from fp4mix.export.stage import RunningJob
+from fp4mix.export.stage import Run
 from fp4mix.export.workspace import locked
 from fp4mix.models.model import Model
 from fp4mix.output.manifest import read_manifest
 from fp4mix.ranks import Ranks, join_ranks
 
 if TYPE_CHECKING:
-    from fp4mix.calibration.calibrate import CalibrationPass
+    from fp4mix.calibration.calibrate import Calibration
 
 _log = logging.getLogger(__name__)
 
@@ -78,8 +79,6 @@ def _describe_finished(job: Job, seconds: float) -> ExportResult:
 
 T = TypeVar("T")
 
-# Activations are forced to disk only after a stage that took this long, beside which that costs little.
-_DURABLE_AFTER_SECONDS = 30
 # Copying a weight costs about this share of the time to calibrate and round it.
 _COPY_COST = 0.002
 
@@ -89,16 +88,12 @@ def run_jobs(
 ) -> Iterator[tuple[Job, ExportResult | Exception]]:
     """Each job with its result or its failure. Jobs with the same source and samples share one pass."""
     for group in _grouped(jobs, _shared_pass):
-        runs = [RunningJob(job, ranks) for job in group]
+        runs = [Run(job, ranks) for job in group]
         with ExitStack() as cleanup:
             try:
                 _open(runs, ranks, cleanup, progress)
                 for together in _grouped(_alive(runs), lambda run: run.first_stage):
                     _run_stages(together, ranks, progress)
-                    for run in _alive(together):
-                        progress("verifying", 1.0)
-                        with run.guard():
-                            run.finish()
             except Exception as error:
                 ranks.announce(error)
                 for run in runs:
@@ -107,6 +102,39 @@ def run_jobs(
             outcome = run.result or run.failure
             assert outcome
             yield job, outcome
+
+
+def _run_stages(runs: Sequence[Run], ranks: Ranks, progress: Progress) -> None:
+    """The loop. `prepare` has made every refusal, and the runs all stand at one stage."""
+    first, plan = runs[0].first_stage, runs[0].job.plan
+    calibration = _start_calibration(runs, ranks)
+    finished = _shares_finished(runs)
+    for stage in plan.model.checkpoint.walk(_reads(runs, calibration), first):
+        progress(plan.stages[stage].label, finished[stage])
+        findings = _calibrate(calibration, stage, runs) if calibration else Findings()
+        for run in _alive(runs):
+            with run.isolated():
+                run.write_remaining(stage)
+                run.commit(stage, findings, calibration)
+        if not _alive(runs):
+            return
+    for run in _alive(runs):
+        progress("verifying", 1.0)
+        with run.isolated():
+            run.finish()
+
+
+def _calibrate(calibration: Calibration, stage: int, runs: Sequence[Run]) -> Findings:
+    findings = Findings()
+    for group in calibration.observe(stage, [run.rounded for run in _alive(runs)], findings):
+        for run in _alive(runs):
+            with run.isolated():
+                for piece in group.round(run.rounded):
+                    run.write(piece)
+    for run in _alive(runs):
+        with run.isolated():
+            run.rounded.finish_layer()
+    return findings
 
 
 def _shared_pass(job: Job) -> Hashable:
@@ -120,11 +148,11 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _alive(runs: Iterable[RunningJob]) -> list[RunningJob]:
+def _alive(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.failure is None]
 
 
-def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress: Progress) -> None:
+def _open(runs: Sequence[Run], ranks: Ranks, cleanup: ExitStack, progress: Progress) -> None:
     held: set[Path] = set()
     fitter = Fitter(ranks, progress)
 
@@ -134,7 +162,7 @@ def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress
             held.add(output)
 
     for place, run in enumerate(runs):
-        with run.guard():
+        with run.isolated():
             ranks.from_leader(partial(lock, run.job.output))
             cleanup.callback(run.close)
             ranks.from_leader(partial(fetch_source, run.job))
@@ -143,66 +171,38 @@ def _open(runs: Sequence[RunningJob], ranks: Ranks, cleanup: ExitStack, progress
     cleanup.callback(runs[0].job.plan.model.checkpoint.store.close)
 
 
-def _run_stages(runs: Sequence[RunningJob], ranks: Ranks, progress: Progress) -> None:
-    first, plan = runs[0].first_stage, runs[0].job.plan
-    if first == len(plan.stages):
-        return
-    calibration, save = _start_calibration(runs, ranks) if runs[0].job.samples else (None, None)
-    shards = [_shards_read(runs, calibration, index) for index in range(len(plan.stages))]
-    costs = list(accumulate((_cost(runs, index) for index in range(first, len(plan.stages))), initial=0.0))
-    for index in range(first, len(plan.stages)):
-        started = time.monotonic()
-        progress(plan.stages[index].label, costs[index - first] / (costs[-1] or 1))
-        later = dict.fromkeys(shard for stage in shards[index + 1 :] for shard in stage)
-        plan.model.checkpoint.store.look_ahead(shards[index], list(later))
-        if calibration:
-            calibration.run(index)
-        for run in _alive(runs):
-            with run.guard():
-                run.fill(index)
-                if save and index + 1 < len(plan.stages):
-                    durable = time.monotonic() - started > _DURABLE_AFTER_SECONDS
-                    ranks.from_all(partial(save, run, index + 1, durable))
-                run.commit(index)
-        if not _alive(runs):
-            return
-
-
-def _start_calibration(
-    runs: Sequence[RunningJob], ranks: Ranks
-) -> tuple[CalibrationPass, Callable[[RunningJob, int, bool], None]]:
-    """The pass, at the runs' first stage, and a function that saves a run's activations."""
-    from fp4mix.calibration.calibrate import CalibrationPass
-    from fp4mix.calibration.tracks import Track
-    from fp4mix.network.pool import choose_device
-
-    def has_failed(run: RunningJob) -> bool:
-        return run.failure is not None
-
+def _start_calibration(runs: Sequence[Run], ranks: Ranks) -> Calibration | None:
+    """None if the runs take no data, or have no stage left."""
     job, first = runs[0].job, runs[0].first_stage
-    assert job.samples
-    tracks = {run: Track(run.job.plan, run.collector, run.guard, partial(has_failed, run)) for run in runs}
-    device = choose_device(job.options.device)
-    calibration = CalibrationPass(
-        list(tracks.values()), job.samples, device, ranks, runs[0].workspace.scratch
+    if not job.samples or first == len(job.plan.stages):
+        return None
+    from fp4mix.calibration.calibrate import Calibration
+
+    calibration = Calibration(
+        job.plan.model, job.samples, job.options.device, ranks, runs[0].workspace.scratch
     )
     if first:
-        calibration.load([run.streams(first) for run in runs])
-
-    def save(run: RunningJob, stages: int, durable: bool) -> None:
-        calibration.save(tracks[run], run.streams(stages), durable)
-
-    return calibration, save
+        calibration.load({run.rounded: run.streams(first) for run in runs})
+    return calibration
 
 
-def _shards_read(runs: Sequence[RunningJob], calibration: CalibrationPass | None, index: int) -> list[str]:
-    checkpoint = runs[0].job.plan.model.checkpoint
-    names = [entry.weight.tensor for run in runs for entry in run.job.plan.stages[index].entries]
-    names += calibration.reads(index) if calibration else []
-    return list(dict.fromkeys(shard for name in dict.fromkeys(names) for shard in checkpoint.files_of(name)))
+def _reads(runs: Sequence[Run], calibration: Calibration | None) -> list[list[str]]:
+    """The source's tensors that each stage reads."""
+    return [
+        [entry.weight.tensor for run in runs for entry in run.job.plan.stages[index].entries]
+        + (calibration.reads(index) if calibration else [])
+        for index in range(len(runs[0].job.plan.stages))
+    ]
 
 
-def _cost(runs: Sequence[RunningJob], index: int) -> float:
+def _shares_finished(runs: Sequence[Run]) -> dict[int, float]:
+    """How much of the remaining time has passed when each stage starts."""
+    stages = range(runs[0].first_stage, len(runs[0].job.plan.stages))
+    *costs, total = accumulate((_cost(runs, index) for index in stages), initial=0.0)
+    return {index: cost / (total or 1) for index, cost in zip(stages, costs, strict=True)}
+
+
+def _cost(runs: Sequence[Run], index: int) -> float:
     """The stage's share of the time, in arbitrary units."""
     cost = 0.0
     for run in runs:

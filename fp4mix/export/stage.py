@@ -1,34 +1,47 @@
-"""One job while it runs: its files, its progress on disk, and its end."""
+"""A run: one job's writes, stage by stage, and its progress on disk."""
 
 from __future__ import annotations
 
 import errno
 import logging
 import shutil
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from fp4mix.calibration.findings import Findings
+from fp4mix.calibration.sides import RoundedModel
 from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
-from fp4mix.export.collector import Collector
-from fp4mix.export.encoding import Encoder
 from fp4mix.export.finish import ExportResult, complete_folder, describe_export
 from fp4mix.export.job import Job
 from fp4mix.export.publishing import check_replaceable, publish
+from fp4mix.export.remaining import round_remaining
 from fp4mix.export.resources import check_resources
-from fp4mix.export.workspace import StageRecord, Workspace
+from fp4mix.export.stage_record import StageRecord, record_stage, static_scales
+from fp4mix.export.workspace import Workspace
+from fp4mix.quantize.rounding import Piece
 from fp4mix.ranks import Ranks
+
+if TYPE_CHECKING:
+    from fp4mix.calibration.calibrate import Calibration
 
 _log = logging.getLogger(__name__)
 
+# Activations are forced to disk only after a stage that took this long, beside which that costs little.
+_DURABLE_AFTER_SECONDS = 30
 
-class RunningJob:
+
+class Run:
     """Every rank makes the same calls. Only the leader holds a writer."""
 
-    collector: Collector
+    rounded: RoundedModel
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self._ranks = job, ranks
@@ -36,16 +49,21 @@ class RunningJob:
         self.failure: Exception | None = None
         self.result: ExportResult | None = None
         self.first_stage = 0
-        self._started = time.monotonic()
+        self._started = self._stage_started = time.monotonic()
         self._records: list[StageRecord] = []
         self._writer: TensorWriter | None = None
         self._owns_workspace = False
         # Hashing and flushing a stage overlap the work on the next.
         self._settler = ThreadPoolExecutor(1)
         self._settling: Future[None] | None = None
+        # What the stage has written so far, without the data.
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
+        self._pieces_lock = threading.Lock()
+        # Raised at the stage's end, where the other ranks can hear of it.
+        self._write_failure: OSError | None = None
 
     @contextmanager
-    def guard(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """A failure inside ends this job and no other, unless it leaves the ranks out of step."""
         try:
             yield
@@ -82,7 +100,7 @@ class RunningJob:
                 done = 0
         self.first_stage = done
         ranks.from_leader(self._open_files)
-        self.collector = Collector(job.target, self._writer, self.workspace.kept)
+        self.rounded = RoundedModel(job.plan)
 
     def _read_progress(self) -> int:
         job = self.job
@@ -114,25 +132,46 @@ class RunningJob:
         finished = [spec.name for stage in stages[: self.first_stage] for spec in job.plan.tensors_of(stage)]
         self._settling = self._settler.submit(writer.settle, [*constants, *finished])
 
-    def fill(self, index: int) -> None:
-        """Write whatever calibration left of the stage."""
-        stage = self.job.plan.stages[index]
-        left = [entry for entry in stage.entries if not self.collector.has(entry)]
-        Encoder(self.job.target, self._ranks, self.collector.put, self.job.options.device).write(left)
+    def write(self, piece: Piece) -> None:
+        """Safe to call from threads."""
+        if self._writer and not self._write_failure:
+            try:
+                self.job.target.store(self._writer, self.job.plan.entries[piece.name], piece)
+            except OSError as error:
+                self._write_failure = error
+        with self._pieces_lock:
+            self._pieces[piece.name].append(replace(piece, parts={}))
 
-        def end() -> None:
-            if record := self.collector.end_stage(stage, self.job):
-                self._wait_for_disk()
-                self._records.append(record)
+    def write_remaining(self, index: int) -> None:
+        job = self.job
+        left = [entry for entry in job.plan.stages[index].entries if entry.weight.name not in self._pieces]
+        round_remaining(left, job.target, self._ranks, job.options.device, self.write)
 
-        self._ranks.from_all(end)
+    def commit(self, index: int, findings: Findings, calibration: Calibration | None) -> None:
+        """Write the static scales, keep the activations, and mark the stage once it is safe on disk."""
+        self._ranks.from_all(lambda: self._close_stage(index, findings))
         # The stage before this one is on record by now, so nothing older can be resumed from.
         shutil.rmtree(self.streams(index - 1), ignore_errors=True)
-
-    def commit(self, index: int) -> None:
-        """Mark the stage as finished, once its tensors are safe on disk."""
+        if calibration and index + 1 < len(self.job.plan.stages):
+            durable = time.monotonic() - self._stage_started > _DURABLE_AFTER_SECONDS
+            self._ranks.from_all(lambda: calibration.save(self.rounded, self.streams(index + 1), durable))
         if self._writer:
             self._settling = self._settler.submit(self._settle, self._writer, index)
+        self._stage_started = time.monotonic()
+
+    def _close_stage(self, index: int, findings: Findings) -> None:
+        job, stage = self.job, self.job.plan.stages[index]
+        pieces, self._pieces = self._pieces, defaultdict(list)
+        if self._write_failure:
+            raise self._write_failure
+        if self._writer:
+            for entry, inputs in findings.of_quantized(job.plan):
+                job.target.observe(entry, inputs, self.workspace.kept)
+            for name, scale in static_scales(job.plan, stage, findings).items():
+                self._writer.write(name, scale)
+            record = record_stage(job, stage, pieces, findings)
+            self._wait_for_disk()
+            self._records.append(record)
 
     def _settle(self, writer: TensorWriter, index: int) -> None:
         plan = self.job.plan

@@ -14,19 +14,8 @@ from fp4mix.checkpoint.store import FolderStore
 from fp4mix.errors import InputError
 from fp4mix.export.destination import nearest_existing, work_folder
 from fp4mix.export.job import Job
-from fp4mix.inputs.records import Record, replace_text
-from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError
-
-
-class StageRecord(Record):
-    """A finished stage and its part of the report. The file's presence marks the stage as done."""
-
-    inputs: dict[str, str]
-    # The commit of a Hub source.
-    revision: str | None
-    matrices: list[MatrixError]
-    experts: list[ExpertTokens]
-    activations: list[ActivationRange]
+from fp4mix.export.stage_record import StageRecord
+from fp4mix.inputs.records import replace_text
 
 
 @contextmanager

@@ -33,6 +33,10 @@ class Model:
     # Where the source is odd, how it is read.
     notes: tuple[str, ...] = ()
 
+    @property
+    def final_norm(self) -> str:
+        return f"{self.prefix}{self.family.final_norm}.weight"
+
     def layer_prefix(self, layer: int) -> str:
         return f"{self.prefix}layers.{layer}."
 

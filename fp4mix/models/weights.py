@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -46,6 +46,10 @@ class Weight:
         return self.name.removesuffix(".weight")
 
     @property
+    def fused_name(self) -> str:
+        return self.fused or self.name
+
+    @property
     def rows(self) -> int:
         return as_matrix(self.shape)[0]
 
@@ -75,3 +79,11 @@ def finite_magnitude(weight: Weight, rows: np.ndarray) -> float:
             f"{weight.name} holds NaN or Inf. The source is damaged: download or save it again."
         )
     return amax
+
+
+def fused_amaxes(amaxes: Mapping[Weight, float]) -> dict[Weight, float]:
+    """From each matrix's largest magnitude to that of it and its fused partners, which share a scale."""
+    shared: dict[str, float] = {}
+    for weight, amax in amaxes.items():
+        shared[weight.fused_name] = max(amax, shared.get(weight.fused_name, 0.0))
+    return {weight: shared[weight.fused_name] for weight in amaxes}

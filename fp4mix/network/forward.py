@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fp4mix.models.weights import Weight
-from fp4mix.network.layers import Block, RoutedStep, Runner, State, Step
+from fp4mix.network.layers import Layer, Multiply, RoutedStep, Runner, State, Step
 from fp4mix.network.limits import EXPERT_TOKENS
 from fp4mix.network.loader import Loader
-from fp4mix.network.pool import Room, tokens_per_batch
+from fp4mix.network.pool import ActivationPool, tokens_per_batch
 from fp4mix.network.stream import Batch, Stream, make_batches
 
 # Sees the inputs of an expert's matrix, and returns those that the matrix is to take.
@@ -22,19 +21,27 @@ InputTap = Callable[[Weight, Tensor], Tensor]
 Merge = Callable[[int, Tensor], Tensor]
 
 
-def empty_stream(samples: Sequence[np.ndarray], room: Room, width: int) -> Stream:
+def _untapped(weight: Weight, inputs: Tensor) -> Tensor:
+    return inputs
+
+
+def empty_stream(samples: Sequence[np.ndarray], pool: ActivationPool, width: int) -> Stream:
     """`width`, the numbers that a token takes, sets the size of the batches."""
-    return Stream(make_batches([len(ids) for ids in samples], tokens_per_batch(room.device, width)), room)
+    return Stream(make_batches([len(ids) for ids in samples], tokens_per_batch(pool.device, width)), pool)
 
 
 def embed(
-    runner: Runner, loader: Loader, samples: Sequence[np.ndarray], room: Room, merge: Merge | None = None
+    runner: Runner,
+    loader: Loader,
+    samples: Sequence[np.ndarray],
+    pool: ActivationPool,
+    merge: Merge | None = None,
 ) -> Stream:
     """The stream before the first layer, from each sample's token ids."""
 
     def run(batch: Batch, state: State) -> None:
         numbers = range(batch.first_sample, batch.first_sample + batch.samples)
-        ids = torch.from_numpy(np.stack([samples[number] for number in numbers])).to(room.device)
+        ids = torch.from_numpy(np.stack([samples[number] for number in numbers])).to(pool.device)
         embeddings = runner.embed(loader, ids)
         if merge:
             embeddings = torch.stack(
@@ -42,7 +49,7 @@ def embed(
             )
         state.update(runner.start(ids, embeddings))
 
-    stream = empty_stream(samples, room, loader.model.width)
+    stream = empty_stream(samples, pool, loader.model.width)
     stream.advance(run)
     return stream
 
@@ -58,63 +65,64 @@ def run_steps(stream: Stream, steps: Sequence[Step]) -> None:
         stream.advance(run)
 
 
-@dataclass(frozen=True)
 class Routing:
-    """For each expert, its tokens in rising order and the router's weight for each."""
+    """Which tokens of a stream go to which expert."""
 
-    tokens: Sequence[Tensor]
-    shares: Sequence[Tensor]
+    def __init__(self, stream: Stream, experts: int) -> None:
+        chosen, shares = (torch.cat(list(stream.rows(key))) for key in ("chosen", "shares"))
+        order = chosen.flatten().argsort(stable=True)
+        self.counts: list[int] = chosen.flatten().bincount(minlength=experts).tolist()
+        self._tokens = (order // chosen.shape[1]).split(self.counts)
+        self._shares = shares.flatten()[order].split(self.counts)
 
-
-def read_routing(stream: Stream, experts: int) -> Routing:
-    chosen, shares = (torch.cat(list(stream.rows(key))) for key in ("chosen", "shares"))
-    order = chosen.flatten().argsort(stable=True)
-    counts = chosen.flatten().bincount(minlength=experts).tolist()
-    return Routing((order // chosen.shape[1]).split(counts), shares.flatten()[order].split(counts))
-
-
-def open_routed(stream: Stream, step: RoutedStep) -> Routing:
-    stream.create("routed", like=stream.arrays["expert_input"])
-    return read_routing(stream, len(step.experts))
+    def batches(self, expert: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """The expert's tokens in rising order, some at a time, with the router's weight for each."""
+        for start in range(0, self.counts[expert], EXPERT_TOKENS):
+            batch = slice(start, start + EXPERT_TOKENS)
+            yield self._tokens[expert][batch], self._shares[expert][batch]
 
 
-def close_routed(stream: Stream) -> None:
-    stream.drop("expert_input", "chosen", "shares")
+def multiply_by(matrices: Mapping[Weight, Tensor], tap: InputTap = _untapped) -> Multiply:
+    return lambda weight, inputs: tap(weight, inputs) @ matrices[weight].T
 
 
-def run_expert(
-    stream: Stream,
-    step: RoutedStep,
-    routing: Routing,
-    number: int,
-    matrices: Sequence[Tensor],
-    tap: InputTap = lambda weight, inputs: inputs,
-) -> None:
-    """Add one expert's outputs to "routed". `matrices` are its `ups` and then its `down`."""
-    expert, (*ups, down) = step.experts[number], matrices
-    for start in range(0, len(routing.tokens[number]), EXPERT_TOKENS):
-        tokens, shares = (
-            part[number][start : start + EXPERT_TOKENS] for part in (routing.tokens, routing.shares)
-        )
-        inputs = tap(expert.ups[0], stream.arrays["expert_input"].take(tokens))
-        inner = tap(expert.down, step.activate([inputs @ up.T for up in ups]))
-        stream.arrays["routed"].add(tokens, (inner @ down.T).mul_(shares[:, None]))
+class LayerPass:
+    """A stream on its way through a layer, which can stop before any step."""
+
+    def __init__(self, stream: Stream, layer: Layer) -> None:
+        self.stream, self.layer, self._done = stream, layer, 0
+
+    def run_to(self, place: int) -> None:
+        """At a `RoutedStep`, stop and add the experts' outputs to "routed" before going on."""
+        if place == self._done:
+            return
+        steps, self._done = self.layer[self._done : place], place
+        if isinstance(steps[0], RoutedStep):
+            self.stream.drop("expert_input", "chosen", "shares")
+        run_steps(self.stream, [step for step in steps if isinstance(step, Step)])
+
+    def open_routed(self, place: int) -> None:
+        self.run_to(place)
+        if "routed" not in self.stream.arrays:
+            self.stream.create("routed", like=self.stream.arrays["expert_input"])
+
+    def finish(self) -> None:
+        self.run_to(len(self.layer))
+        # Its weights must be gone before the next layer's are read.
+        self.layer, self._done = (), 0
 
 
-def run_block(
-    stream: Stream, block: Block, loader: Loader, tap: InputTap = lambda weight, inputs: inputs
-) -> None:
-    waiting: list[Step] = []
-    for step in block:
-        if isinstance(step, Step):
-            waiting.append(step)
+def run_layer(stream: Stream, layer: Layer, loader: Loader, tap: InputTap = _untapped) -> None:
+    """Experts are read one at a time, and only if a token goes to them."""
+    passing = LayerPass(stream, layer)
+    for place, step in enumerate(layer):
+        if not isinstance(step, RoutedStep):
             continue
-        run_steps(stream, waiting)
-        waiting = []
-        routing = open_routed(stream, step)
-        for number, expert in enumerate(step.experts):
-            if len(routing.tokens[number]):
-                matrices = [loader.rows(weight) for weight in (*expert.ups, expert.down)]
-                run_expert(stream, step, routing, number, matrices, tap)
-        close_routed(stream)
-    run_steps(stream, waiting)
+        passing.open_routed(place)
+        routing = Routing(stream, len(step.experts))
+        for number in filter(routing.counts.__getitem__, range(len(step.experts))):
+            multiply = multiply_by({each: loader.rows(each) for each in step.experts[number].weights}, tap)
+            for tokens, shares in routing.batches(number):
+                _, outputs = step.run_expert(number, stream.arrays["expert_input"].take(tokens), multiply)
+                stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
+    passing.finish()

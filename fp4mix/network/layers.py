@@ -18,6 +18,8 @@ from fp4mix.network.loader import Loader
 
 # One batch's activations by name, each [samples, positions, ...]. "hidden" is the residual stream.
 State = MutableMapping[str, Tensor]
+# Gives the outputs of a matrix for these inputs.
+Multiply = Callable[[Weight, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class Expert:
     ups: tuple[Weight, ...]
     down: Weight
 
+    @property
+    def weights(self) -> tuple[Weight, ...]:
+        return (*self.ups, self.down)
+
 
 @dataclass(frozen=True)
 class RoutedStep:
@@ -55,8 +61,14 @@ class RoutedStep:
     # "routed", times this, is added to "hidden". None: it goes elsewhere.
     residual_gain: float | None = None
 
+    def run_expert(self, number: int, inputs: Tensor, multiply: Multiply) -> tuple[Tensor, Tensor]:
+        """The inputs of the expert's `down`, and its outputs before the router weights them."""
+        expert = self.experts[number]
+        inner = self.activate([multiply(up, inputs) for up in expert.ups])
+        return inner, multiply(expert.down, inner)
 
-Block = Sequence[Step | RoutedStep]
+
+Layer = Sequence[Step | RoutedStep]
 
 
 class Runner(ABC):
@@ -71,7 +83,7 @@ class Runner(ABC):
         return {"hidden": embeddings}
 
     @abstractmethod
-    def layer(self, loader: Loader, index: int) -> Block: ...
+    def layer(self, loader: Loader, index: int) -> Layer: ...
 
     @abstractmethod
     def final_norm(self, loader: Loader) -> Callable[[Tensor], Tensor]:

@@ -67,10 +67,10 @@ class TokenArray:
 
 
 class _InMemory(TokenArray):
-    def open(self, room: Room, size: int) -> TokenArray:
-        self._room, self._size = room, size
+    def open(self, pool: ActivationPool, size: int) -> TokenArray:
+        self._pool, self._size = pool, size
         self._rows = torch.empty(self.tokens, *self.row_shape, dtype=self.dtype, device=self.device)
-        room.free_bytes -= size
+        pool.free_bytes -= size
         return self
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -90,14 +90,14 @@ class _InMemory(TokenArray):
 
     def close(self) -> None:
         del self._rows
-        self._room.free_bytes += self._size
+        self._pool.free_bytes += self._size
 
 
 class _OnDisk(TokenArray):
-    def open(self, room: Room, size: int) -> TokenArray:
-        room.folder.mkdir(parents=True, exist_ok=True)
+    def open(self, pool: ActivationPool, size: int) -> TokenArray:
+        pool.folder.mkdir(parents=True, exist_ok=True)
         # A file with no name goes away with the process, however that ends.
-        self._file = tempfile.TemporaryFile(dir=room.folder)  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(dir=pool.folder)  # noqa: SIM115
         self._numpy_dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
         self._row_bytes = size // self.tokens
         # Reserved now, because a full disk under a mapped page is a crash and not an error.
@@ -144,7 +144,7 @@ class _OnDisk(TokenArray):
         self._file.close()
 
 
-class Room:
+class ActivationPool:
     """The memory that activations may take on a device, and the folder for those that do not fit."""
 
     def __init__(self, device: torch.device, memory_bytes: int, folder: Path) -> None:
@@ -173,10 +173,10 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def make_room(device: torch.device, folder: Path) -> Room:
+def make_pool(device: torch.device, folder: Path) -> ActivationPool:
     if device.type == "cuda":
-        return Room(device, int(torch.cuda.mem_get_info(device)[0] * _GPU_ACTIVATION_SHARE), folder)
-    return Room(device, CPU_ACTIVATION_BYTES, folder)
+        return ActivationPool(device, int(torch.cuda.mem_get_info(device)[0] * _GPU_ACTIVATION_SHARE), folder)
+    return ActivationPool(device, CPU_ACTIVATION_BYTES, folder)
 
 
 def tokens_per_batch(device: torch.device, width: int) -> int:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fp4mix.network.layers import State
-from fp4mix.network.pool import Room, TokenArray, read_whole
+from fp4mix.network.pool import ActivationPool, TokenArray, read_whole
 
 _INDEX_NAME = "index.json"
 
@@ -76,8 +76,8 @@ class _BatchState(MutableMapping[str, Tensor]):
 class Stream:
     """A `TokenArray` for each name in the state. Tokens are numbered through all the samples."""
 
-    def __init__(self, batches: Sequence[Batch], room: Room) -> None:
-        self.batches, self.room = batches, room
+    def __init__(self, batches: Sequence[Batch], pool: ActivationPool) -> None:
+        self.batches, self.pool = batches, pool
         self.tokens = batches[-1].span[1]
         self.arrays: dict[str, TokenArray] = {}
 
@@ -105,11 +105,11 @@ class Stream:
         old = self.arrays.get(key)
         if old is not None and (old.row_shape, old.dtype) == (row_shape, dtype):
             return old
-        return self.room.allocate(self.tokens, row_shape, dtype)
+        return self.pool.allocate(self.tokens, row_shape, dtype)
 
     def create(self, key: str, like: TokenArray) -> TokenArray:
         """Add an array of zeros."""
-        self.arrays[key] = self.room.allocate(self.tokens, like.row_shape, like.dtype)
+        self.arrays[key] = self.pool.allocate(self.tokens, like.row_shape, like.dtype)
         self.arrays[key].clear()
         return self.arrays[key]
 
@@ -121,9 +121,9 @@ class Stream:
         self.drop(*self.arrays)
 
     def copy(self) -> Stream:
-        twin = Stream(self.batches, self.room)
+        twin = Stream(self.batches, self.pool)
         for key, array in self.arrays.items():
-            copied = twin.arrays[key] = self.room.allocate(self.tokens, array.row_shape, array.dtype)
+            copied = twin.arrays[key] = self.pool.allocate(self.tokens, array.row_shape, array.dtype)
             for start, stop in array.windows:
                 copied.write(start, array.read(start, stop))
         return twin
@@ -148,7 +148,7 @@ class Stream:
     def load(self, folder: Path) -> None:
         """Take the arrays from a folder that `is_intact`."""
         for key, (row_shape, dtype, _) in json.loads((folder / _INDEX_NAME).read_text()).items():
-            array = self.arrays[key] = self.room.allocate(
+            array = self.arrays[key] = self.pool.allocate(
                 self.tokens, tuple(row_shape), getattr(torch, dtype)
             )
             with (folder / key).open("rb") as file:

@@ -34,20 +34,20 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class Feedback:
+class Covariance:
     """Regularised input covariances [batch, columns, columns]. Matrices with one input share one of these."""
 
-    covariance: Tensor
+    matrices: Tensor
     _factors: dict[int, Factors] = field(default_factory=dict, repr=False, compare=False)
 
     def factors(self, group: int) -> Factors:
         """Factors in an order that keeps each run of `group` columns, which share a scale, together."""
         if group not in self._factors:
-            self._factors[group] = _factorise(self.covariance, group)
+            self._factors[group] = _factorise(self.matrices, group)
         return self._factors[group]
 
 
-def prepare_feedback(covariance: Tensor, tokens: Tensor | float) -> Feedback:
+def regularise_covariance(covariance: Tensor, tokens: Tensor | float) -> Covariance:
     """Regularise means of x x^T, [batch, columns, columns], each taken over so many tokens.
 
     The fewer the tokens, the nearer this comes to the identity, under which rounding is a plain scale search.
@@ -57,11 +57,11 @@ def prepare_feedback(covariance: Tensor, tokens: Tensor | float) -> Feedback:
     doubt = columns / (columns + count)
     regularised = covariance * ((1 - _LEAST_SHRINKAGE) * (1 - doubt))[:, None, None]
     damping = (_DAMPING_IN_DOUBT * doubt)[:, None] * typical_energy(energy)
-    regularised.diagonal(dim1=1, dim2=2).copy_(prepare_importance(energy, count) + damping)
-    return Feedback(regularised)
+    regularised.diagonal(dim1=1, dim2=2).copy_(regularise_importance(energy, count) + damping)
+    return Covariance(regularised)
 
 
-def prepare_importance(energy: Tensor, tokens: Tensor) -> Tensor:
+def regularise_importance(energy: Tensor, tokens: Tensor) -> Tensor:
     """Regularise mean squared inputs [batch, columns]. Other text will use the inputs that this left idle."""
     damping = _LEAST_DAMPING + _EVEN_TOKENS / tokens.clamp(min=1)
     return energy + damping[:, None] * typical_energy(energy)

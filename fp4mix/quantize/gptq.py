@@ -7,14 +7,14 @@ carries errors from one panel of columns to the next, and a kernel does the step
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fp4mix.quantize.covariance import Factors, Feedback
-from fp4mix.quantize.grids import E4M3_VALUES, FixedScales, Levels, SearchedScales
+from fp4mix.quantize.covariance import Covariance, Factors
+from fp4mix.quantize.formats.base import Format, Parts
+from fp4mix.quantize.grids import E4M3_VALUES, FixedScales, Levels, Rounded, SearchedScales
+from fp4mix.quantize.kernels.panel import Panel, PanelKernels
 from fp4mix.quantize.kernels.simd import WIDTH
 
 PANEL = 128
@@ -23,46 +23,26 @@ _CPU_WEIGHTS = 2**24
 _GPU_WEIGHTS = 2**28
 
 
-@dataclass(frozen=True)
-class Rounded:
-    # int8 [batch, rows, columns]: the rank of each weight's level.
-    ranks: Tensor
-    # uint8 [batch, rows, groups]: the E4M3 codes of searched scales. No groups if the scales were fixed.
-    scale_codes: Tensor
-
-
-@dataclass(frozen=True)
-class Panel:
-    """Some columns, in solving order. All is contiguous, with rows last and a multiple of 16 of them."""
-
-    # [batch, columns, rows]. The kernel turns each weight into its error: weight - rounded.
-    weights: Tensor
-    # [batch, columns, rows]: what the errors of earlier panels add to each weight. The kernel may change it.
-    carried: Tensor
-    # [batch, columns, columns]. Column j aims at weights[j] + carried[j] + lower[j, :j] @ errors[:j].
-    lower: Tensor
-    # [batch, columns]: the cost of missing that aim, per square.
-    pivots: Tensor
-
-
-class PanelKernels(Protocol):
-    def round_searching(self, panel: Panel, levels: Levels, scales: SearchedScales) -> tuple[Tensor, Tensor]:
-        """Ranks [batch, columns, rows] and scale codes [batch, groups, rows]."""
-
-    def round_fixed(self, panel: Panel, levels: Levels, steps: Tensor, offsets: Tensor) -> Tensor:
-        """Ranks. They, the steps and the offsets are all [batch, columns, rows]."""
+def round_with_feedback(
+    number_format: Format, weights: Tensor, amaxes: Tensor, covariance: Covariance
+) -> list[Parts]:
+    """The stored parts of F32 matrices [batch, rows, columns], whose largest magnitudes are `amaxes`."""
+    grid = number_format.grid(weights, amaxes, covariance.matrices.diagonal(dim1=1, dim2=2))
+    if grid is None:
+        return [number_format.encode(matrix, 0.0) for matrix in weights.cpu().numpy()]
+    return grid.pack(solve(weights, covariance, grid.levels, grid.scales))
 
 
 def solve(
-    weights: Tensor, feedback: Feedback, levels: Levels, scales: SearchedScales | FixedScales
+    weights: Tensor, covariance: Covariance, levels: Levels, scales: SearchedScales | FixedScales
 ) -> Rounded:
     """Round F32 matrices [batch, rows, columns], which are left as they are, on their own device.
 
-    `feedback` has a covariance for each matrix, or one for all.
+    `covariance` has one for each matrix, or one for all.
     """
     batch, rows, columns = weights.shape
     groups = columns // scales.group if isinstance(scales, SearchedScales) else 0
-    ranks = weights.new_empty(weights.shape, dtype=torch.int8)
+    indices = weights.new_empty(weights.shape, dtype=torch.int8)
     codes = weights.new_empty((batch, rows, groups), dtype=torch.uint8)
     budget = _GPU_WEIGHTS if weights.is_cuda else _CPU_WEIGHTS
     stride = max(1, budget // (batch * columns * WIDTH)) * WIDTH
@@ -70,7 +50,7 @@ def solve(
         run = slice(first, first + stride)
         targets = _rows_last(weights[:, run])
         if isinstance(scales, SearchedScales):
-            errors, run_codes = _round_searching(targets, feedback.factors(scales.group), levels, scales)
+            errors, run_codes = _round_searching(targets, covariance.factors(scales.group), levels, scales)
             _rows_first(run_codes, codes[:, run])
             values = torch.tensor(E4M3_VALUES, device=weights.device)
             steps = values[run_codes.int()] * scales.units[:, None, None]
@@ -80,9 +60,9 @@ def solve(
             offsets = (
                 torch.zeros_like(steps) if scales.offsets is None else _rows_last(scales.offsets[:, run])
             )
-            errors = _round_fixed(targets, feedback.factors(1), levels, steps, offsets)
-        _rows_first(_sweep(targets, errors, feedback.covariance, levels, steps, offsets), ranks[:, run])
-    return Rounded(ranks, codes)
+            errors = _round_fixed(targets, covariance.factors(1), levels, steps, offsets)
+        _rows_first(_sweep(targets, errors, covariance.matrices, levels, steps, offsets), indices[:, run])
+    return Rounded(indices, codes)
 
 
 def _kernels(device: torch.device) -> PanelKernels:
@@ -134,9 +114,9 @@ def _round_fixed(targets: Tensor, factors: Factors, levels: Levels, steps: Tenso
 def _sweep(
     targets: Tensor, errors: Tensor, covariance: Tensor, levels: Levels, steps: Tensor, offsets: Tensor
 ) -> Tensor:
-    """Give each weight in turn its best level, all others held. Updates `errors` and returns the ranks."""
+    """Give each weight in turn its best level, all others held. Updates `errors` and returns the indices."""
     batch, columns, _ = targets.shape
-    kernels, ranks = _kernels(targets.device), torch.empty_like(targets, dtype=torch.int8)
+    kernels, indices = _kernels(targets.device), torch.empty_like(targets, dtype=torch.int8)
     groups = (torch.arange(columns, device=targets.device) // (columns // steps.shape[1])).expand(batch, -1)
     energy = covariance.diagonal(dim1=1, dim2=2)
     for start in range(0, columns, PANEL):
@@ -152,9 +132,9 @@ def _sweep(
             energy[:, span].expand(batch, -1).contiguous(),
         )
         here = groups[:, span]
-        ranks[:, span] = kernels.round_fixed(panel, levels, _pick(steps, here), _pick(offsets, here))
+        indices[:, span] = kernels.round_fixed(panel, levels, _pick(steps, here), _pick(offsets, here))
         errors[:, span] = panel.weights
-    return ranks
+    return indices
 
 
 def _rows_last(matrices: Tensor) -> Tensor:

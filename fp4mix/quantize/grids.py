@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -53,7 +54,7 @@ def relative_importance(importance: np.ndarray | None, columns: int) -> np.ndarr
 class Levels:
     """The numbers of a small float type that lie between two limits, and the upper limit itself.
 
-    A level is named by its rank: the n-th from zero is n, or -n below zero.
+    A level is named by its index: the n-th from zero is n, or -n below zero.
     """
 
     mantissa_bits: int
@@ -63,7 +64,7 @@ class Levels:
 
     @staticmethod
     def integers(lowest: int, highest: int) -> Levels:
-        """Subnormal numbers are evenly spaced, so each of these levels is its own rank."""
+        """Subnormal numbers are evenly spaced, so each of these levels is its own index."""
         return Levels(7, 128.0, lowest, highest)
 
 
@@ -91,3 +92,25 @@ class FixedScales:
     # [batch, rows, groups]. A step may be negative or zero.
     steps: Tensor
     offsets: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Rounded:
+    # int8 [batch, rows, columns]: the index of each weight's level.
+    level_indices: Tensor
+    # uint8 [batch, rows, groups]: the E4M3 codes of searched scales. No groups if the scales were fixed.
+    scale_codes: Tensor
+
+    def sign_and_magnitude(self, sign: int) -> Tensor:
+        """uint8 codes of a small float type whose sign is this bit."""
+        return self.level_indices.abs().byte() | ((self.level_indices >> 7).byte() & sign)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What a format lets some matrices round to, and how it stores the outcome."""
+
+    levels: Levels
+    scales: SearchedScales | FixedScales
+    # Gives the stored arrays of each matrix.
+    pack: Callable[[Rounded], list[dict[str, np.ndarray]]]

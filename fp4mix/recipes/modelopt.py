@@ -19,10 +19,10 @@ from typing import Any
 from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.formats.base import Rounding
+from fp4mix.quantize.rounding import Method
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
 
-_ROUNDINGS: dict[str, Rounding] = {
+_ROUNDINGS: dict[str, Method] = {
     "max": "max",
     "mse": "search",
     "imatrix": "weighted",
@@ -115,7 +115,7 @@ def _load(location: str) -> Any:
     return recipe
 
 
-def _rounding(algorithm: Any) -> Rounding:
+def _rounding(algorithm: Any) -> Method:
     steps = algorithm if isinstance(algorithm, list) else [algorithm]
     methods = [(step.get("method") if isinstance(step, Mapping) else step) or "max" for step in steps]
     if unknown := [method for method in methods if method not in _ROUNDINGS]:

@@ -11,7 +11,8 @@ from typing import get_args
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.formats.base import Format, Rounding
+from fp4mix.quantize.formats.base import Format
+from fp4mix.quantize.rounding import ROUNDINGS, Rounding
 from fp4mix.recipes.schema import Component, Recipe
 
 INPUT_SCALE = "input_scale"
@@ -74,7 +75,7 @@ class Plan:
 
     @property
     def rounding(self) -> Rounding:
-        return self.recipe.rounding or "gptq"
+        return ROUNDINGS[self.recipe.rounding or "gptq"]
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -95,7 +96,10 @@ class Plan:
 
     def tensors_of(self, stage: Stage) -> list[TensorSpec]:
         specs = {spec.name: spec for entry in stage.entries for spec in entry.outputs.values()}
-        return [*specs.values(), *(() if stage.layer is None else self.kv_scales.get(stage.layer, ()))]
+        return [*specs.values(), *self.cache_scales_of(stage)]
+
+    def cache_scales_of(self, stage: Stage) -> tuple[TensorSpec, ...]:
+        return () if stage.layer is None else self.kv_scales.get(stage.layer, ())
 
     @cached_property
     def rows(self) -> list[PlanRow]:

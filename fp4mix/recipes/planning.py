@@ -12,6 +12,7 @@ from fp4mix.models.shapes import misfits
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.formats.base import Format, PartSpecs
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
+from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan
 from fp4mix.recipes.schema import KEEP, Recipe
@@ -46,7 +47,7 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
         model,
         recipe,
         entries,
-        calibrated=static or bool(kv_scales) or recipe.rounding not in ("max", "search"),
+        calibrated=static or bool(kv_scales) or ROUNDINGS[recipe.rounding or "gptq"].needs_data,
         kv_scales=kv_scales,
         tensor_parallel=_tensor_parallel_sizes(model, entries.values()),
         notes=matches.notes,

@@ -22,7 +22,7 @@ from pydantic import (
 
 from fp4mix.errors import InputError
 from fp4mix.inputs import Count, FieldError, parse_size, suggest
-from fp4mix.quantize.formats.base import Rounding
+from fp4mix.quantize.rounding import Method
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
 KEEP = "bf16"
@@ -102,7 +102,7 @@ def _listed(value: Any) -> Any:
 
 
 Size = Annotated[int, Field(gt=0), BeforeValidator(_size)]
-RoundingName = Annotated[Rounding, one_of("rounding", Rounding)]
+RoundingName = Annotated[Method, one_of("rounding", Method)]
 _Patterns = Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)]
 _Components = Annotated[
     tuple[Annotated[Component, one_of("component", Component)], ...], BeforeValidator(_listed)

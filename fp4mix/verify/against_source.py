@@ -11,7 +11,7 @@ import numpy as np
 from fp4mix.checkpoint.side_files import find_side_files
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.checkpoint.tensors import row_runs
-from fp4mix.export.encoding import run_in_threads
+from fp4mix.machine import run_in_threads
 from fp4mix.models.model import Model
 from fp4mix.models.quantized import QuantizedModel
 from fp4mix.models.weights import Weight

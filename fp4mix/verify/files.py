@@ -18,7 +18,7 @@ from fp4mix.checkpoint.source import (
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import StoredTensor
 from fp4mix.errors import InputError
-from fp4mix.export.encoding import run_in_threads
+from fp4mix.machine import run_in_threads
 from fp4mix.models.source import true_names
 from fp4mix.output.manifest import FileRecord, record_file
 from fp4mix.verify.findings import Findings

@@ -14,7 +14,7 @@ from fp4mix.checkpoint.gguf_writer import gguf_package
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.checkpoint.tensors import as_matrix, row_runs
 from fp4mix.errors import InputError
-from fp4mix.export.encoding import run_in_threads
+from fp4mix.machine import run_in_threads
 from fp4mix.models.gguf import Slot, gguf_row_reader, gguf_slots
 from fp4mix.models.model import Model
 from fp4mix.models.weights import RowReader, Weight

@@ -11,7 +11,7 @@ import numpy as np
 
 from fp4mix.checkpoint.source import CONFIG_NAME, Checkpoint
 from fp4mix.checkpoint.tensors import DTYPES, QUANTIZABLE_DTYPES, StoredTensor
-from fp4mix.export.encoding import run_in_threads
+from fp4mix.machine import run_in_threads
 from fp4mix.models.quantized import QuantizedModel
 from fp4mix.quantize.grids import HIGHEST_SCALE_CODE, LOWEST_SCALE_CODE
 from fp4mix.quantize.kernels.magnitude import absolute_max

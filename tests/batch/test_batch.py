@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard, snapshot_download
 
 from fp4mix import InputError, export_model, plan_export, run_batch, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.export.stage import RunningJob
+from fp4mix.export.stage import Run
 from tests.support.exports import contents, write_recipe, write_samples
 from tests.support.hub_server import READ_TOKEN, is_large
 
@@ -36,13 +36,13 @@ def jobs(tiny, tmp_path):
 @pytest.fixture
 def stages(monkeypatch):
     """The (output, stage) of every stage that is written."""
-    written, fill = [], RunningJob.fill
+    written, fill = [], Run.write_remaining
 
     def recording(self, index):
         written.append((self.job.output.name, index))
         fill(self, index)
 
-    monkeypatch.setattr(RunningJob, "fill", recording)
+    monkeypatch.setattr(Run, "write_remaining", recording)
     return written
 
 
@@ -144,10 +144,10 @@ def test_a_dry_run_plans_and_writes_nothing(hub, jobs, tmp_path):
 
 
 def test_jobs_with_one_source_and_data_calibrate_once(jobs, tiny, tmp_path, monkeypatch):
-    from fp4mix.calibration.calibrate import CalibrationPass
+    from fp4mix.calibration.calibrate import Calibration
 
-    passes, step = set(), CalibrationPass.run
-    monkeypatch.setattr(CalibrationPass, "run", lambda self, stage: (passes.add(self), step(self, stage)))
+    passes, step = set(), Calibration.observe
+    monkeypatch.setattr(Calibration, "observe", lambda self, *given: passes.add(self) or step(self, *given))
     options = write_samples(tmp_path) | {"rounding": "gptq"}
     recipe = write_recipe(tmp_path, ("*_proj", "fp8"))
     entry = {"recipe": ["mlp-nvfp4", "recipe.yaml"], "output": "{recipe}"}

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fp4mix import export_model
-from fp4mix.calibration.calibrate import CalibrationPass
+from fp4mix.calibration.calibrate import Calibration
 from fp4mix.errors import InputError
-from fp4mix.quantize import covariance as refit
+from fp4mix.quantize import covariance
 from tests.support.bolt_headers import block_settings
 from tests.support.decode import decode, read_tensors
 from tests.support.exports import contents, write_recipe, write_samples
@@ -52,7 +52,7 @@ def test_each_rounding_beats_the_one_before_and_the_refit_pays(kind, tmp_path, m
     search, weighted, gptq = (
         logit_error(source, export(source, tmp_path / name, name)) for name in ("search", "weighted", "gptq")
     )
-    monkeypatch.setattr(refit, "LARGEST_SHIFT", 0.0)
+    monkeypatch.setattr(covariance, "LARGEST_SHIFT", 0.0)
     unfitted = logit_error(source, export(source, tmp_path / "unfitted", "gptq"))
     assert weighted < 0.95 * search
     assert unfitted < 0.9 * weighted
@@ -106,14 +106,14 @@ def test_later_layers_are_calibrated_on_what_the_written_weights_compute(
     tiny, tmp_path, monkeypatch, kind, overrides, components
 ):
     source, found = tiny(kind, **overrides), []
-    monkeypatch.setattr(
-        CalibrationPass, "_run_head", lambda self: found.extend(self._tracks[0].stream.rows("hidden"))
-    )
+    monkeypatch.setattr(Calibration, "save", lambda _, model, *__: found.append(model.position.stream))
     output = export(source, tmp_path / "gptq", "gptq", NVFP4 | {"component": components}, SEEN[:4])
     model, expected = reference_model(source, decode(output)), []
     model.model.layers[-1].register_forward_hook(lambda _, __, hidden: expected.append(hidden))
     model(SEEN[:4], use_cache=False)
-    torch.testing.assert_close(torch.cat(found), expected[0].flatten(0, 1), atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        torch.cat(list(found[-1].rows("hidden"))), expected[0].flatten(0, 1), atol=2e-3, rtol=1e-3
+    )
 
 
 @pytest.fixture(scope="module")

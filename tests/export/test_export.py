@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from fp4mix import Fp4mixError, InputError, export_model, plan_export
 from fp4mix.cli import run
-from fp4mix.export import encoding, resources
+from fp4mix.export import remaining, resources
 from fp4mix.export.job import prepare
 from fp4mix.export.options import ExportOptions
 from fp4mix.export.run import run_jobs
@@ -84,8 +84,8 @@ def test_stacked_experts_that_are_kept_stay_stacked(tiny, tmp_path):
 def test_large_matrices_in_runs_and_small_shards_give_the_same_tensors(tiny, tmp_path, monkeypatch):
     recipe = write_recipe(tmp_path, ("*.mlp.*", "nvfp4-w4a16"), ("*", "fp8-dynamic"))
     whole = export_model(tiny("llama"), tmp_path / "whole", recipe=recipe, rounding="search").output
-    monkeypatch.setattr(encoding, "_RUN_ELEMENTS", 1000)
-    monkeypatch.setattr(encoding, "_HELD_ELEMENTS", 1000)
+    monkeypatch.setattr(remaining, "_RUN_ELEMENTS", 1000)
+    monkeypatch.setattr(remaining, "_HELD_ELEMENTS", 1000)
     cut = export_model(
         tiny("llama"), tmp_path / "cut", recipe=recipe, rounding="search", shard_size="100kB"
     ).output

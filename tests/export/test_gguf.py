@@ -14,7 +14,7 @@ from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufStore
 from fp4mix.checkpoint.imatrix import Imatrix, Importance, encode_imatrix, read_imatrix
 from fp4mix.errors import InputError
-from fp4mix.export import encoding
+from fp4mix.export import remaining
 from fp4mix.models.source import open_source
 from tests.support.decode import read_tensors
 from tests.support.gguf_samples import TEXT, export_file, write_moe_source, write_recipe
@@ -41,7 +41,7 @@ def write_imatrix(path, means):
 
 @pytest.mark.parametrize("run_elements", [1 << 20, 5 * 128])
 def test_llamas_query_and_key_rows_are_interleaved(tiny, tmp_path, monkeypatch, run_elements):
-    monkeypatch.setattr(encoding, "_RUN_ELEMENTS", run_elements)
+    monkeypatch.setattr(remaining, "_RUN_ELEMENTS", run_elements)
     found = read(export_file(tiny("llama"), tmp_path / "out", write_recipe(tmp_path, "keep")))
     source = read_tensors(tiny("llama"))
     for part in "qk":

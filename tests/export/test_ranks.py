@@ -22,9 +22,9 @@ SAMPLES = np.random.default_rng(0).integers(20, 384, (24, 64)).tolist()
 # The command, with a count of the tokens embedded and the weights rounded, and a rank that may die.
 RANK = """
 import atexit, json, os, signal, sys
-from fp4mix.calibration import passes
+from fp4mix.calibration import calibrate
 from fp4mix.cli import main
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 
 work = {"tokens": 0, "weights": 0}
 def counted(function, key, amount):
@@ -32,17 +32,17 @@ def counted(function, key, amount):
         work[key] += amount(arguments)
         return function(*arguments, **options)
     return wrapper
-passes.embed = counted(passes.embed, "tokens", lambda arguments: sum(map(len, arguments[2])))
+calibrate.embed = counted(calibrate.embed, "tokens", lambda arguments: sum(map(len, arguments[2])))
 nvfp4 = VLLM_FORMATS["nvfp4-w4a16"]
 nvfp4.encode = counted(nvfp4.encode, "weights", lambda arguments: arguments[0].size)
-nvfp4.encode_with_feedback = counted(nvfp4.encode_with_feedback, "weights", lambda given: given[0].numel())
+nvfp4.grid = counted(nvfp4.grid, "weights", lambda given: given[0].numel())
 atexit.register(lambda: print(json.dumps(work)))
-run = passes.CalibrationPass.run
-def run_or_die(self, stage):
+run = calibrate.Calibration.observe
+def run_or_die(self, stage, *others):
     if os.environ.get("DIE") == f"{os.environ['RANK']}:{stage}":
         os.kill(os.getpid(), signal.SIGKILL)
-    run(self, stage)
-passes.CalibrationPass.run = run_or_die
+    return run(self, stage, *others)
+calibrate.Calibration.observe = run_or_die
 main()
 """
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.measure import measure
 from fp4mix import Fp4mixError, InputError, export_model, machine, plan_export
 from fp4mix.export import resources
-from fp4mix.network.pool import Room
+from fp4mix.network.pool import ActivationPool
 from fp4mix.network.stream import Stream, make_batches
 from tests.support.exports import as_flags, write_recipe, write_samples
 
@@ -135,7 +135,7 @@ def test_without_cgroups_the_machine_is_the_limit(tmp_path, monkeypatch):
 
 
 def spilled_stream(folder):
-    stream = Stream(make_batches([50], 50), Room(CPU, 0, folder))
+    stream = Stream(make_batches([50], 50), ActivationPool(CPU, 0, folder))
     stream.advance(lambda batch, state: state.update(hidden=torch.arange(400.0).view(1, 50, 8)))
     return stream
 
@@ -151,13 +151,13 @@ def test_saved_activations_that_were_cut_short_are_an_error(tmp_path):
     stream.save(tmp_path / "saved", durable=False)
     os.truncate(tmp_path / "saved/hidden", 1596)
     with pytest.raises(Fp4mixError, match="cut short"):
-        Stream(stream.batches, stream.room).load(tmp_path / "saved")
+        Stream(stream.batches, stream.pool).load(tmp_path / "saved")
 
 
 @pytest.mark.slow
 def test_a_read_of_more_than_2_gib_is_whole(tmp_path):
     tokens = 2**19 + 1
-    array = Room(CPU, 0, tmp_path).allocate(tokens, (1024,), torch.float32)
+    array = ActivationPool(CPU, 0, tmp_path).allocate(tokens, (1024,), torch.float32)
     array.write(tokens - 1, torch.ones(1, 1024))
     assert array.read(0, tokens)[-1].eq(1).all()
     array.close()

@@ -262,7 +262,7 @@ def test_the_formats_import_without_numba_or_torch():
 
 _DIGEST = """
 import hashlib
-from fp4mix.quantize.formats import VLLM_FORMATS
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from tests.support.matrices import awkward_matrix, random_importance
 
 digest, weight = hashlib.sha256(), awkward_matrix(200, 528)

@@ -152,15 +152,16 @@ def test_a_group_that_calibration_never_saw_keeps_its_values(name):
 def test_error_feedback_lowers_the_output_error(name):
     import torch
 
-    from fp4mix.quantize.covariance import prepare_feedback
+    from fp4mix.quantize.covariance import regularise_covariance
+    from fp4mix.quantize.gptq import round_with_feedback
 
     random = np.random.default_rng(3)
     inputs = random.normal(size=(4096, 32)) @ random.normal(size=(32, 256)) + random.normal(size=(4096, 256))
     covariance = (inputs.T @ inputs / len(inputs)).astype(np.float32)
     weights = matrix(rows=42, columns=256)[0].astype(np.float32).reshape(2, 21, 256)
-    feedback = prepare_feedback(torch.from_numpy(covariance)[None], len(inputs))
+    feedback = regularise_covariance(torch.from_numpy(covariance)[None], len(inputs))
     number_format, amaxes = GGUF_FORMATS[name], torch.from_numpy(np.abs(weights).max(axis=(1, 2)))
-    encoded = number_format.encode_with_feedback(torch.from_numpy(weights), amaxes, feedback)
+    encoded = round_with_feedback(number_format, torch.from_numpy(weights), amaxes, feedback)
     for weight, parts in zip(weights, encoded, strict=True):
         plain = round_trip(name, weight, importance=covariance.diagonal().copy())
         before, after = (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fp4mix.quantize import gptq as feedback_solver
-from fp4mix.quantize.covariance import Feedback, prepare_feedback
+from fp4mix.quantize import gptq
+from fp4mix.quantize.covariance import Covariance, regularise_covariance
 from fp4mix.quantize.gptq import solve
 from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, E4M3_VALUES, FixedScales, Levels, SearchedScales
 
@@ -32,8 +32,8 @@ def nearest_rank(values, magnitudes):
     return np.abs(np.abs(values)[:, None] - magnitudes).argmin(axis=1) * np.sign(values).astype(int)
 
 
-def level_of(ranks, magnitudes):
-    return np.asarray(magnitudes)[np.abs(ranks)] * np.sign(ranks)
+def level_of(level_indices, magnitudes):
+    return np.asarray(magnitudes)[np.abs(level_indices)] * np.sign(level_indices)
 
 
 def textbook_steps(weights, inverse_factor, columns, round_column):
@@ -48,11 +48,11 @@ def textbook_steps(weights, inverse_factor, columns, round_column):
 
 def textbook_descent(weights, feedback, values, round_column):
     """Each column in turn goes to the level nearest its best value, with all the others held."""
-    covariance, ranks = feedback.covariance[0].double().numpy(), np.empty(values.shape, int)
+    covariance, level_indices = feedback.matrices[0].double().numpy(), np.empty(values.shape, int)
     for j in range(len(covariance)):
         best = values[:, j] + (weights[0].numpy() - values) @ covariance[j] / covariance[j, j]
-        ranks[:, j], values[:, j] = round_column(j, best)
-    return ranks
+        level_indices[:, j], values[:, j] = round_column(j, best)
+    return level_indices
 
 
 def textbook_fixed(weights, feedback, round_column):
@@ -65,7 +65,7 @@ def textbook_fixed(weights, feedback, round_column):
 
 def in_solving_order(weights, feedback, group):
     order = feedback.factors(group).order[0].numpy()
-    covariance = feedback.covariance[0].double().numpy()[np.ix_(order, order)]
+    covariance = feedback.matrices[0].double().numpy()[np.ix_(order, order)]
     return order, weights[0].double().numpy()[:, order], np.linalg.cholesky(np.linalg.inv(covariance)).T
 
 
@@ -76,15 +76,15 @@ def in_solving_order(weights, feedback, group):
 def test_searched_scales_match_textbook_gptq_run_under_every_candidate(grid, group, unit):
     levels, magnitudes = GRIDS[grid]
     weights, covariance = problem(40, 160)
-    feedback = prepare_feedback(covariance, 2048)
+    feedback = regularise_covariance(covariance, 2048)
     rounded = solve(weights, feedback, levels, SearchedScales(group, torch.tensor([unit]), 1, CANDIDATES))
 
     order, current, inverse_factor = in_solving_order(weights, feedback, group)
     codes, rows = np.empty((40, 160 // group), int), np.arange(40)
 
     def on_grid(values, code):
-        rank = nearest_rank(values / (E4M3_VALUES[code] * unit), magnitudes)
-        return rank, level_of(rank, magnitudes) * (E4M3_VALUES[code] * unit)
+        level_index = nearest_rank(values / (E4M3_VALUES[code] * unit), magnitudes)
+        return level_index, level_of(level_index, magnitudes) * (E4M3_VALUES[code] * unit)
 
     for first in range(0, 160, group):
         columns = range(first, first + group)
@@ -99,14 +99,14 @@ def test_searched_scales_match_textbook_gptq_run_under_every_candidate(grid, gro
         moved, costs = map(np.stack, zip(*trials, strict=True))
         best = costs.argmin(axis=0)
         current, codes[:, order[first] // group] = moved[best, rows], tried[best, rows]
-    ranks = textbook_descent(
+    level_indices = textbook_descent(
         weights, feedback, current[:, order.argsort()], lambda j, x: on_grid(x, codes[:, j // group])
     )
 
     # One near-tie between F32 and F64 changes the rest of its row.
-    same = (rounded.ranks[0].numpy() == ranks).all(axis=1) & (rounded.scale_codes[0].numpy() == codes).all(
-        axis=1
-    )
+    same = (rounded.level_indices[0].numpy() == level_indices).all(axis=1) & (
+        rounded.scale_codes[0].numpy() == codes
+    ).all(axis=1)
     assert same.sum() >= 38
 
 
@@ -114,15 +114,15 @@ def test_fp8_matches_textbook_gptq_at_any_width():
     levels, magnitudes = GRIDS["e4m3"]
     weights, covariance = problem(21, 139)
     steps = weights.abs().amax(dim=2, keepdim=True) / 448
-    feedback = prepare_feedback(covariance, 2048)
+    feedback = regularise_covariance(covariance, 2048)
     rounded = solve(weights, feedback, levels, FixedScales(steps))
 
     def round_column(_, values):
-        rank = nearest_rank(values / steps.flatten().numpy(), magnitudes)
-        return rank, level_of(rank, magnitudes) * steps.flatten().numpy()
+        level_index = nearest_rank(values / steps.flatten().numpy(), magnitudes)
+        return level_index, level_of(level_index, magnitudes) * steps.flatten().numpy()
 
-    ranks = textbook_fixed(weights, feedback, round_column)
-    assert (rounded.ranks[0].numpy() == ranks).all(axis=1).sum() >= 19
+    level_indices = textbook_fixed(weights, feedback, round_column)
+    assert (rounded.level_indices[0].numpy() == level_indices).all(axis=1).sum() >= 19
 
 
 @pytest.mark.parametrize(("lowest", "highest"), [(0, 15), (-32, 31)])
@@ -132,43 +132,43 @@ def test_fixed_steps_may_have_offsets_and_be_negative_or_zero(lowest, highest):
     steps = torch.randn(1, 20, 5, generator=generator) * 0.005
     steps[0, 3, 1] = 0
     offsets = torch.randn(1, 20, 5, generator=generator) * 0.02
-    feedback = prepare_feedback(covariance, 2048)
+    feedback = regularise_covariance(covariance, 2048)
     rounded = solve(weights, feedback, Levels.integers(lowest, highest), FixedScales(steps, offsets))
 
     def round_column(j, values):
         step, offset = (tensor[0, :, j // 32].numpy() for tensor in (steps, offsets))
         ideal = np.divide(values - offset, step, out=np.zeros(20), where=step != 0)
-        rank = np.clip(np.rint(ideal), lowest, highest)
-        return rank, rank * step + offset
+        level_index = np.clip(np.rint(ideal), lowest, highest)
+        return level_index, level_index * step + offset
 
-    ranks = textbook_fixed(weights, feedback, round_column)
-    assert (ranks.min(), ranks.max()) == (lowest, highest)
-    assert (rounded.ranks[0].numpy() == ranks).all(axis=1).sum() >= 19
+    level_indices = textbook_fixed(weights, feedback, round_column)
+    assert (level_indices.min(), level_indices.max()) == (lowest, highest)
+    assert (rounded.level_indices[0].numpy() == level_indices).all(axis=1).sum() >= 19
 
 
 def solve_e2m1(weights, feedback):
     units = weights.abs().amax(dim=(1, 2)).clamp(min=1e-9) / 1536
     rounded = solve(weights, feedback, E2M1_LEVELS, SearchedScales(16, units, 8, CANDIDATES))
     steps = E4M3_VALUES[rounded.scale_codes.numpy()].repeat(16, axis=2) * units.numpy()[:, None, None]
-    return torch.from_numpy(level_of(rounded.ranks.numpy(), GRIDS["e2m1"][1]) * steps).float()
+    return torch.from_numpy(level_of(rounded.level_indices.numpy(), GRIDS["e2m1"][1]) * steps).float()
 
 
 def test_batches_runs_of_rows_and_threads_do_not_change_the_result(monkeypatch):
     weights, covariance = problem(500, 64, batch=3)
     before = weights.clone()
-    alone = [solve_e2m1(weights[[i]], prepare_feedback(covariance[[i]], 2048)) for i in range(3)]
-    feedback = prepare_feedback(covariance, 2048)
+    alone = [solve_e2m1(weights[[i]], regularise_covariance(covariance[[i]], 2048)) for i in range(3)]
+    feedback = regularise_covariance(covariance, 2048)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert torch.equal(solve_e2m1(weights, feedback), torch.cat(alone))
-    monkeypatch.setattr(feedback_solver, "_CPU_WEIGHTS", 3 * 64 * 48)
+    monkeypatch.setattr(gptq, "_CPU_WEIGHTS", 3 * 64 * 48)
     assert torch.equal(solve_e2m1(weights, feedback), torch.cat(alone))
     assert torch.equal(weights, before)
 
 
 def test_one_covariance_serves_a_batch():
     weights, covariance = problem(16, 160, batch=2)
-    shared = solve_e2m1(weights, prepare_feedback(covariance[:1], 2048))
-    assert torch.equal(shared, solve_e2m1(weights, prepare_feedback(covariance[[0, 0]], 2048)))
+    shared = solve_e2m1(weights, regularise_covariance(covariance[:1], 2048))
+    assert torch.equal(shared, solve_e2m1(weights, regularise_covariance(covariance[[0, 0]], 2048)))
 
 
 def awkward_covariances():
@@ -178,7 +178,7 @@ def awkward_covariances():
     loud = torch.ones(64).index_fill(0, torch.tensor([3, 4, 40]), 1e6)
     return {
         "zero": torch.zeros(64, 64),
-        "rank one": torch.ones(64, 64),
+        "level_index one": torch.ones(64, 64),
         "mostly dead": dead,
         "twin outliers": torch.outer(loud, loud) + covariance,
         "tiny": covariance * 1e-36,
@@ -191,16 +191,16 @@ def awkward_covariances():
 @pytest.mark.parametrize("tokens", [0, 1, 1e6])
 def test_an_awkward_covariance_still_gives_weights_near_the_source(name, tokens):
     weights = problem(32, 64)[0]
-    decoded = solve_e2m1(weights, prepare_feedback(awkward_covariances()[name][None], tokens))
+    decoded = solve_e2m1(weights, regularise_covariance(awkward_covariances()[name][None], tokens))
     assert (decoded - weights).norm() < 0.2 * weights.norm()
 
 
 def test_a_matrix_that_f32_cannot_factor_is_damped_until_it_can():
-    factors = Feedback(torch.ones(1, 64, 64)).factors(16)
+    factors = Covariance(torch.ones(1, 64, 64)).factors(16)
     rebuilt = factors.lower[0].T @ torch.diag(factors.pivots[0]) @ factors.lower[0]
     assert torch.allclose(rebuilt, torch.ones(64, 64), atol=0.02)
 
 
 def test_zero_weights_stay_zero():
-    feedback = prepare_feedback(problem(1, 64)[1], 2048)
+    feedback = regularise_covariance(problem(1, 64)[1], 2048)
     assert not solve_e2m1(torch.zeros(1, 5, 64), feedback).any()

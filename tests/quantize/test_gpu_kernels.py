@@ -8,12 +8,13 @@ import pytest
 import torch
 from ml_dtypes import bfloat16
 
-from fp4mix.quantize.covariance import prepare_feedback
+from fp4mix.quantize.covariance import regularise_covariance
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
-from fp4mix.quantize.gptq import Panel
+from fp4mix.quantize.gptq import round_with_feedback
 from fp4mix.quantize.grids import E2M1_LEVELS, E4M3_LEVELS, SEARCH_OFFSETS, Levels, SearchedScales
 from fp4mix.quantize.kernels import feedback_cpu
 from fp4mix.quantize.kernels.magnitude import absolute_max
+from fp4mix.quantize.kernels.panel import Panel
 from tests.support.matrices import assert_same_parts, awkward_matrix, random_importance, random_matrix
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -76,7 +77,7 @@ def panels(columns, group):
     batch, rows = (2, 48) if INTERPRETED else (5, 2000)
     weights, covariance = problem(batch, rows, columns)
     weights[:, 0] = 0
-    factors = prepare_feedback(covariance, 512).factors(group)
+    factors = regularise_covariance(covariance, 512).factors(group)
     panel = Panel(
         weights.mT.contiguous(), 0.1 * weights.mT.flip(1).contiguous(), factors.lower, factors.pivots
     )
@@ -130,9 +131,9 @@ if not INTERPRETED:
             return ((miss @ covariance) * miss).sum((1, 2))
 
         def solve_on(device):
-            feedback = prepare_feedback(covariance.to(device), 512)
+            feedback = regularise_covariance(covariance.to(device), 512)
             there = weights.to(device)
-            return output_error(number_format.encode_with_feedback(there, there.abs().amax((1, 2)), feedback))
+            return output_error(round_with_feedback(number_format, there, there.abs().amax((1, 2)), feedback))
 
         # Matrix products add in another order, so a few codes differ.
         torch.testing.assert_close(solve_on("cuda"), solve_on("cpu"), rtol=0.01, atol=0)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fp4mix.calibration.results import Inputs, Piece
+from fp4mix.calibration.findings import Inputs
 from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
+from fp4mix.quantize.rounding import Piece
 from fp4mix.recipes.plan import Entry, Plan
 from fp4mix.recipes.schema import Recipe
 

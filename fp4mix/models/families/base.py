@@ -1,4 +1,4 @@
-"""What a model family declares: the roles of its tensors, and how to run its layers."""
+"""What a model family declares: the roles of its tensors. `network/runners` runs its layers."""
 
 from __future__ import annotations
 
@@ -6,13 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp4mix.models.weights import Split, Weight
-
-if TYPE_CHECKING:
-    from fp4mix.models.model import Model
-    from fp4mix.network.layers import Runner
 
 Config = Mapping[str, Any]
 
@@ -79,10 +75,6 @@ class Family:
     def never_runs(self, config: Config, weight: Weight) -> bool:
         """Whether checkpoints keep this weight although the model does not use it."""
         return False
-
-    def runner(self, model: Model) -> Runner:
-        """Imports torch and transformers."""
-        raise NotImplementedError
 
 
 def attention_roles(module: str) -> list[Role]:

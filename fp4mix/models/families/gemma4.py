@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fp4mix.models.families.base import Config, Family, Role, attention_roles, mlp_roles
-
-if TYPE_CHECKING:
-    from fp4mix.models.model import Model
-    from fp4mix.models.weights import Weight
-    from fp4mix.network.layers import Runner
+from fp4mix.models.weights import Weight
 
 
 class _Gemma4(Family):
@@ -20,11 +14,6 @@ class _Gemma4(Family):
         # The last layers take their keys and values from earlier ones.
         first = config.get("num_hidden_layers", 0) - (config.get("num_kv_shared_layers") or 0)
         return (weight.layer or 0) >= first and weight.module.endswith((".k_proj", ".v_proj"))
-
-    def runner(self, model: Model) -> Runner:
-        from fp4mix.network.runners.gemma4 import Gemma4Runner
-
-        return Gemma4Runner(model)
 
 
 FAMILY = _Gemma4(

@@ -2,26 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from fp4mix.models.families.base import ROUTER, Family, Role, Stack, attention_roles, expert_roles, mlp_roles
-
-if TYPE_CHECKING:
-    from fp4mix.models.model import Model
-    from fp4mix.network.layers import Runner
-
-
-class _Moe(Family):
-    def runner(self, model: Model) -> Runner:
-        from fp4mix.network.runners.moe import MoeRunner
-
-        return MoeRunner(model)
-
 
 _BLOCK = "(?:mlp|block_sparse_moe)"
 _GATED = ("gate_proj", "up_proj")
 
-FAMILY = _Moe(
+FAMILY = Family(
     name="moe",
     model_types=("granitemoe", "mixtral", "qwen2_moe", "qwen3_moe"),
     roles=[

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp4mix.errors import InputError
 from fp4mix.models.families.base import (
@@ -16,10 +16,6 @@ from fp4mix.models.families.base import (
     expert_roles,
     mlp_roles,
 )
-
-if TYPE_CHECKING:
-    from fp4mix.models.model import Model
-    from fp4mix.network.layers import Runner
 
 # Every spelling in use, and transformers' name for it.
 _MIXERS = {
@@ -54,11 +50,6 @@ class _NemotronH(Family):
         groups = config.get("n_groups") or config.get("mamba_n_groups") or 1
         heads = config.get("mamba_num_heads") or gpus
         return heads % gpus == 0 and (groups == 1 or groups % gpus == 0) and super().splits_over(config, gpus)
-
-    def runner(self, model: Model) -> Runner:
-        from fp4mix.network.runners.nemotron_h import NemotronRunner
-
-        return NemotronRunner(model)
 
 
 FAMILY = _NemotronH(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.network import layers as steps
-from fp4mix.network.layers import Block, State, Step
+from fp4mix.network import layers
+from fp4mix.network.layers import Layer, State, Step
 from fp4mix.network.loader import Loader, build_config
 from fp4mix.network.runners.base import TransformersRunner
 
@@ -43,25 +43,25 @@ class Gemma4Runner(TransformersRunner):
     def start(self, ids: Tensor, embeddings: Tensor) -> dict[str, Tensor]:
         return {"hidden": embeddings} | ({"ids": ids, "embeddings": embeddings} if self._extra_width else {})
 
-    def layer(self, loader: Loader, index: int) -> Block:
+    def layer(self, loader: Loader, index: int) -> Layer:
         model, prefix = self.model, self.model.layer_prefix(index)
         layer = loader.build(lambda: self.kind("TextDecoderLayer")(self.config, index), prefix)
 
         def extras(state: State) -> dict[str, Any]:
             rotary = self.kind("TextRotaryEmbedding")(self.config)
-            angles = steps.rotary_angles(rotary, state["input"], self.config.layer_types[index])
+            angles = layers.rotary_angles(rotary, state["input"], self.config.layer_types[index])
             return {"position_embeddings": angles, "shared_kv_states": _SharedKv(state)}
 
         def scale(state: State) -> None:
             state["hidden"] = state["hidden"] * layer.layer_scalar
 
         return [
-            steps.normalize(layer.input_layernorm),
-            *steps.attention(
+            layers.normalize(layer.input_layernorm),
+            *layers.attention(
                 model, prefix + "self_attn", layer.self_attn, extras, post_norm=layer.post_attention_layernorm
             ),
-            steps.normalize(layer.pre_feedforward_layernorm),
-            *steps.mlp(model, prefix + "mlp", layer.mlp, post_norm=layer.post_feedforward_layernorm),
+            layers.normalize(layer.pre_feedforward_layernorm),
+            *layers.mlp(model, prefix + "mlp", layer.mlp, post_norm=layer.post_feedforward_layernorm),
             *(self._per_layer_branch(loader, layer, index) if self._extra_width else []),
             Step(scale),
         ]
@@ -79,7 +79,7 @@ class Gemma4Runner(TransformersRunner):
             extra = (projected + loader.look_up(table, state["ids"], own) * width**0.5) * 2**-0.5
             return layer.act_fn(layer.per_layer_input_gate(state["input"])) * extra
 
-        branch = steps.residual_branch(
+        branch = layers.residual_branch(
             self.model,
             self.model.layer_prefix(index).removesuffix("."),
             layer,
@@ -88,7 +88,7 @@ class Gemma4Runner(TransformersRunner):
             call,
             post_norm=layer.post_per_layer_input_norm,
         )
-        return [steps.normalize(lambda hidden: hidden), *branch]
+        return [layers.normalize(lambda hidden: hidden), *branch]
 
     def _lasting_names(self) -> list[str]:
         modules = ("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm")

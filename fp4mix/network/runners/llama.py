@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING
 
 from fp4mix.models.model import Model
-from fp4mix.network import layers as steps
-from fp4mix.network.layers import Block, State, Step
+from fp4mix.network import layers
+from fp4mix.network.layers import Layer, State, Step
 from fp4mix.network.loader import Loader, build_config
 from fp4mix.network.runners.base import TransformersRunner
 
@@ -36,12 +36,12 @@ class LlamaRunner(TransformersRunner):
     def start(self, ids: Tensor, embeddings: Tensor) -> dict[str, Tensor]:
         return {"hidden": embeddings * self._embedding_gain}
 
-    def layer(self, loader: Loader, index: int) -> Block:
+    def layer(self, loader: Loader, index: int) -> Layer:
         prefix = self.model.layer_prefix(index)
         layer = loader.build(lambda: self.kind("DecoderLayer")(self.config, index), prefix)
         return [
             *self.attention_steps(loader, layer, prefix),
-            *steps.mlp(self.model, prefix + "mlp", layer.mlp, gain=self.gain),
+            *layers.mlp(self.model, prefix + "mlp", layer.mlp, gain=self.gain),
         ]
 
     def attention_steps(self, loader: Loader, layer: Any, prefix: str) -> list[Step]:
@@ -49,12 +49,12 @@ class LlamaRunner(TransformersRunner):
 
         def extras(state: State) -> dict[str, Any]:
             rotary = self.kind("RotaryEmbedding")(self.config)
-            return {"position_embeddings": steps.rotary_angles(rotary, state["input"])}
+            return {"position_embeddings": layers.rotary_angles(rotary, state["input"])}
 
         return [
-            steps.normalize(layer.input_layernorm),
-            *steps.attention(self.model, prefix + "self_attn", layer.self_attn, extras, gain=self.gain),
-            steps.normalize(layer.post_attention_layernorm),
+            layers.normalize(layer.input_layernorm),
+            *layers.attention(self.model, prefix + "self_attn", layer.self_attn, extras, gain=self.gain),
+            layers.normalize(layer.post_attention_layernorm),
         ]
 
     def final_norm(self, loader: Loader) -> Callable[[Tensor], Tensor]:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from fp4mix.network import layers as steps
-from fp4mix.network.layers import Block, State, Step
+from fp4mix.network import layers
+from fp4mix.network.layers import Layer, State, Step
 from fp4mix.network.loader import Loader
 from fp4mix.network.runners.llama import LlamaRunner
 
 
 class MoeRunner(LlamaRunner):
-    def layer(self, loader: Loader, index: int) -> Block:
+    def layer(self, loader: Loader, index: int) -> Layer:
         model, prefix = self.model, self.model.layer_prefix(index)
         routers = [
             weight.module.removeprefix(prefix)
@@ -36,9 +36,9 @@ class MoeRunner(LlamaRunner):
         block = getattr(layer, block_name)
         return [
             *self.attention_steps(loader, layer, prefix),
-            steps.route(getattr(block, router_name)),
-            steps.routed_experts(model, index, ACT2FN[self.config.hidden_act], self.gain),
-            steps.add_routed(self.gain),
+            layers.route(getattr(block, router_name)),
+            layers.routed_experts(model, index, ACT2FN[self.config.hidden_act], self.gain),
+            layers.add_routed(self.gain),
             *(self._shared_expert(block, prefix) if hasattr(block, "shared_expert") else [Step(_drop_input)]),
         ]
 
@@ -46,7 +46,7 @@ class MoeRunner(LlamaRunner):
         def gate(inputs: Tensor) -> Tensor:
             return torch.sigmoid(block.shared_expert_gate(inputs))
 
-        return steps.mlp(self.model, prefix + "mlp.shared_expert", block.shared_expert, gate=gate)
+        return layers.mlp(self.model, prefix + "mlp.shared_expert", block.shared_expert, gate=gate)
 
 
 def _drop_input(state: State) -> None:

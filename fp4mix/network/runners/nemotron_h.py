@@ -14,8 +14,8 @@ from transformers.activations import ACT2FN
 
 from fp4mix.models.families.nemotron_h import LAYER_LISTS, describe_layers
 from fp4mix.models.model import Model
-from fp4mix.network import layers as steps
-from fp4mix.network.layers import Block, State, Step
+from fp4mix.network import layers
+from fp4mix.network.layers import Layer, State, Step
 from fp4mix.network.loader import Loader, build_config
 from fp4mix.network.runners.base import TransformersRunner
 
@@ -55,25 +55,27 @@ class NemotronRunner(TransformersRunner):
         kinds = {"layers_block_type": [kind for kind, _ in self._layers]}
         return build_config(self.model, self.kind("Config"), shared | self._layers[index][1] | kinds)
 
-    def layer(self, loader: Loader, index: int) -> Block:
+    def layer(self, loader: Loader, index: int) -> Layer:
         model, kind, config = self.model, self._layers[index][0], self._config(index)
         without = ["mixer.experts"] if kind == "moe" else []
         block = loader.build(lambda: self.kind("Block")(config, index), model.layer_prefix(index), without)
         prefix, mixer = model.layer_prefix(index) + "mixer", block.mixer
-        body: Block
+        body: Layer
         if kind == "moe":
             body = self._moe(index, config, prefix, mixer)
         elif kind == "mlp":
-            body = steps.mlp(model, prefix, mixer)
+            body = layers.mlp(model, prefix, mixer)
         elif kind == "full_attention":
-            body = steps.attention(model, prefix, mixer, lambda state: {})
+            body = layers.attention(model, prefix, mixer, lambda state: {})
         else:
-            body = steps.residual_branch(model, prefix, mixer, ["in_proj"], "out_proj", partial(_scan, mixer))
-        return [steps.normalize(block.norm), *body]
+            body = layers.residual_branch(
+                model, prefix, mixer, ["in_proj"], "out_proj", partial(_scan, mixer)
+            )
+        return [layers.normalize(block.norm), *body]
 
-    def _moe(self, index: int, config: Any, prefix: str, mixer: Any) -> Block:
+    def _moe(self, index: int, config: Any, prefix: str, mixer: Any) -> Layer:
         latent = isinstance(mixer.fc1_latent_proj, nn.Linear)
-        experts = steps.routed_experts(
+        experts = layers.routed_experts(
             self.model, index, ACT2FN[config.mlp_hidden_act], None if latent else 1.0
         )
 
@@ -83,7 +85,7 @@ class NemotronRunner(TransformersRunner):
         def widen(state: State) -> None:
             state["hidden"] = state["hidden"] + mixer.fc2_latent_proj(state.pop("routed"))
 
-        routed: Block = [experts, steps.add_routed(1.0)]
+        routed: Layer = [experts, layers.add_routed(1.0)]
         if latent:
             routed = [
                 Step(narrow, {f"{prefix}.fc1_latent_proj.weight": mixer.fc1_latent_proj}),
@@ -91,8 +93,8 @@ class NemotronRunner(TransformersRunner):
                 Step(widen, {f"{prefix}.fc2_latent_proj.weight": mixer.fc2_latent_proj}, "routed", 1.0),
             ]
         # The shared expert comes last, where its rounding can make up for the others'.
-        shared = steps.mlp(self.model, f"{prefix}.shared_experts", mixer.shared_experts)
-        return [steps.route(mixer.gate), *routed, *shared]
+        shared = layers.mlp(self.model, f"{prefix}.shared_experts", mixer.shared_experts)
+        return [layers.route(mixer.gate), *routed, *shared]
 
     def final_norm(self, loader: Loader) -> Callable[[Tensor], Tensor]:
         config = self._config(0)

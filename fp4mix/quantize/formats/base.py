@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from fp4mix.quantize.grids import Grid
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.covariance import Feedback
-
-Rounding = Literal["max", "search", "weighted", "gptq"]
 
 # The stored arrays of one matrix, by the last part of their tensor name, such as "weight_scale".
 Parts = dict[str, np.ndarray]
@@ -51,8 +50,11 @@ class Format(ABC):
         """
 
     @abstractmethod
-    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        """Round F32 matrices [batch, rows, columns], each column making up for the errors before it."""
+    def grid(self, weights: Tensor, amaxes: Tensor, energies: Tensor) -> Grid | None:
+        """For error feedback on F32 matrices [batch, rows, columns]. None: too fine to gain from it.
+
+        `energies` are the inputs' mean squares, for each matrix or for all.
+        """
 
     @abstractmethod
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:

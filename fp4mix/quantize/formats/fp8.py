@@ -9,13 +9,11 @@ import ml_dtypes
 import numpy as np
 
 from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
-from fp4mix.quantize.grids import E4M3_MAX, scale_for
+from fp4mix.quantize.grids import E4M3_LEVELS, E4M3_MAX, FixedScales, Grid, Rounded, scale_for
 from fp4mix.quantize.kernels.magnitude import largest_magnitudes
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fp4mix.quantize.covariance import Feedback
 
 
 def fp8_parts(codes: np.ndarray, scale: np.ndarray) -> Parts:
@@ -65,10 +63,15 @@ class Fp8(Format):
             scale = row_scales_for(largest_magnitudes(weight, axis=1))
         return fp8_parts(encode_fp8(weight, _for_each_row(scale, len(weight))), scale)
 
-    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        from fp4mix.quantize.feedback_formats import round_fp8
+    def grid(self, weights: Tensor, amaxes: Tensor, energies: Tensor) -> Grid:
+        largest = amaxes if self.has_global_scale else weights.amax(dim=2).maximum(-weights.amin(dim=2))
+        scales = scale_for(largest.cpu().numpy(), E4M3_MAX)
 
-        return round_fp8(weights, amaxes if self.has_global_scale else None, feedback)
+        def pack(rounded: Rounded) -> list[Parts]:
+            return list(map(fp8_parts, rounded.sign_and_magnitude(sign=128).cpu().numpy(), scales))
+
+        steps = weights.new_tensor(scales).reshape(len(weights), -1, 1)
+        return Grid(E4M3_LEVELS, FixedScales(steps.expand(*weights.shape[:2], 1)), pack)
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         from fp4mix.quantize.kernels.cpu import decode_fp8

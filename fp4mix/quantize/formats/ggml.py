@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,7 +14,7 @@ from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
 from fp4mix.quantize.formats.ggml_layouts import (
     INT8_LEVELS,
     Bits,
-    Grid,
+    IntegerGrid,
     five_bit_codes,
     in_planes,
     in_sequence,
@@ -22,17 +24,19 @@ from fp4mix.quantize.formats.ggml_layouts import (
 )
 from fp4mix.quantize.formats.ggml_scales import ByteScales, HalfScales, NestedScales, Scales
 from fp4mix.quantize.formats.nvfp4 import global_scale_for
+from fp4mix.quantize.grids import FixedScales, Grid, Levels, Rounded, SearchedScales
 from fp4mix.quantize.kernels.magnitude import absolute_max
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from fp4mix.quantize.covariance import Feedback
-
 _LANES = 16
 # Rows encoded at once. A power of two would put every column in the same cache set.
 _RUN = 15 * _LANES
 _UNPACKING = [2, 3, 0, 1, 4]
+# The scale bytes that error feedback tries, counted from the one that puts a group's largest weight on top.
+_COARSE_GRID_CANDIDATES = (0, -1, 1, -2, 2, -3, 3, -4, 4, 5, 6)
+_FINE_GRID_CANDIDATES = (0, 1, -1, 2, 3)
 
 
 class GgmlFormat(Format):
@@ -67,8 +71,8 @@ class Half(GgmlFormat):
             raise InputError(f"A weight of {largest:g} does not fit in F16. Give its tensor `format: keep`.")
         return {"weight": weight.astype(np.float16)}
 
-    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        return [self.encode(matrix, 0.0) for matrix in weights.cpu().numpy()]
+    def grid(self, weights: Tensor, amaxes: Tensor, energies: Tensor) -> None:
+        return None
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         return parts["weight"].view(np.float16).astype(np.float32)
@@ -117,10 +121,30 @@ class BlockFormat(GgmlFormat):
             packed[run] = self.pack(codes, symbols)[: len(packed[run])]
         return self.parts(packed, amax)
 
-    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        from fp4mix.quantize.ggml_feedback import round_blocks
+    def grid(self, weights: Tensor, amaxes: Tensor, energies: Tensor) -> Grid:
+        scales, largest, (batch, rows, _) = self.scales, amaxes.tolist(), weights.shape
+        # As a small float type whose subnormal numbers are 1 apart.
+        smallest_normal = scales.grid.doubles_at / 2
+        levels = Levels(int(math.log2(smallest_normal)), smallest_normal, scales.grid.low, scales.grid.high)
 
-        return round_blocks(self, weights, amaxes, feedback)
+        def pack(rounded: Rounded, symbols: Sequence[np.ndarray] = ()) -> list[Parts]:
+            searched = (each.T.reshape(-1, scales.groups, rows) for each in rounded.scale_codes.cpu().numpy())
+            codes = (self.codes_of_levels(each).T for each in rounded.level_indices.cpu().numpy())
+            packed = map(np.ascontiguousarray, map(self.pack, codes, symbols or searched))
+            return list(map(self.parts, packed, largest))
+
+        if isinstance(scales, ByteScales):
+            units = weights.new_tensor([self.tensor_scale(amax) / 2 for amax in largest])
+            candidates = _COARSE_GRID_CANDIDATES if scales.grid.high < 16 else _FINE_GRID_CANDIDATES
+            return Grid(levels, SearchedScales(scales.group, units, 1, candidates), pack)
+        fitted = [
+            scales.fit(as_columns(matrix), scaled_importance(energy, len(energy)), True)[:, :, :rows]
+            for matrix, energy in zip(
+                weights.cpu().numpy(), energies.expand(batch, -1).cpu().numpy(), strict=True
+            )
+        ]
+        lines = weights.new_tensor(np.array([scales.lines(each) for each in fitted])).mT
+        return Grid(levels, FixedScales(lines[:, 0], -lines[:, 1]), partial(pack, symbols=fitted))
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         from fp4mix.quantize.kernels.ggml import codes_to_values
@@ -152,12 +176,12 @@ class BlockFormat(GgmlFormat):
     def parts(self, packed: np.ndarray, amax: float) -> Parts:
         return {"weight": packed}
 
-    def codes_of_ranks(self, ranks: np.ndarray) -> np.ndarray:
+    def codes_of_levels(self, indices: np.ndarray) -> np.ndarray:
         """From int8 numbers that count levels outward from zero, and are negative below it."""
         magnitudes = np.unique(np.abs(self._level_of_code)).astype(np.int64)
-        rank = np.array(INT8_LEVELS)
-        level_of_rank = np.sign(rank) * magnitudes.take(np.abs(rank), mode="clip")
-        return self._code_of_level[level_of_rank][ranks.view(np.uint8)]
+        level_index = np.array(INT8_LEVELS)
+        level_of_rank = np.sign(level_index) * magnitudes.take(np.abs(level_index), mode="clip")
+        return self._code_of_level[level_of_rank][indices.view(np.uint8)]
 
     def pack(self, codes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
         """The stored bytes of each row, from codes [columns, rows] and the symbols of the scales."""
@@ -213,7 +237,7 @@ def _runs(rows: int) -> Iterator[slice]:
     return (slice(first, first + _RUN) for first in range(0, rows, _RUN))
 
 
-def _rocmfpx(name: str, type_id: int, grid: Grid, groups: int, levels: Sequence[int]) -> BlockFormat:
+def _rocmfpx(name: str, type_id: int, grid: IntegerGrid, groups: int, levels: Sequence[int]) -> BlockFormat:
     bits = (len(levels) - 1).bit_length()
     codes = in_planes(32, 0, 4, 16, 0) if bits == 4 else in_sequence(32, bits, 0)
     scales = ByteScales(grid, 32 // groups, groups)
@@ -221,12 +245,12 @@ def _rocmfpx(name: str, type_id: int, grid: Grid, groups: int, levels: Sequence[
 
 
 def _nvfp4(kind: type[BlockFormat], name: str) -> BlockFormat:
-    scales = ByteScales(Grid(-12.0, 12.0, 4.0, 8.0), 16, 4)
+    scales = ByteScales(IntegerGrid(-12.0, 12.0, 4.0, 8.0), 16, 4)
     levels = sign_and_magnitude((0, 1, 2, 3, 4, 6, 8, 12))
     return kind(name, 40, scales, levels, in_planes(64, 0, 4, 8, 4), in_sequence(4, 8, 0), fallback="q5_0")
 
 
-_ROCMFP4_GRID = Grid(-10.0, 10.0, 4.0)
+_ROCMFP4_GRID = IntegerGrid(-10.0, 10.0, 4.0)
 _ROCMFP4_LEVELS = sign_and_magnitude((0, 1, 2, 3, 4, 6, 8, 10))
 # Code 32 is -32 in some builds and 0 in others. The grid ends at -31, so it is never written.
 _SIX_BIT_LEVELS = (*range(32), -32, *range(-1, -32, -1))
@@ -234,15 +258,15 @@ _SIX_BIT_LEVELS = (*range(32), -32, *range(-1, -32, -1))
 _FORMATS = (
     _rocmfpx("q4_0_rocmfp4", 100, _ROCMFP4_GRID, 2, _ROCMFP4_LEVELS),
     _rocmfpx("q4_0_rocmfp4_fast", 101, _ROCMFP4_GRID, 1, _ROCMFP4_LEVELS),
-    _rocmfpx("q6_0_rocmfpx", 102, Grid(-31.0, 31.0), 2, _SIX_BIT_LEVELS),
-    _rocmfpx("q8_0_rocmfpx", 103, Grid(-127.0, 127.0), 1, INT8_LEVELS),
-    _rocmfpx("q3_0_rocmfpx", 104, Grid(-4.0, 4.0, 2.0), 2, sign_and_magnitude((0, 1, 2, 4))),
+    _rocmfpx("q6_0_rocmfpx", 102, IntegerGrid(-31.0, 31.0), 2, _SIX_BIT_LEVELS),
+    _rocmfpx("q8_0_rocmfpx", 103, IntegerGrid(-127.0, 127.0), 1, INT8_LEVELS),
+    _rocmfpx("q3_0_rocmfpx", 104, IntegerGrid(-4.0, 4.0, 2.0), 2, sign_and_magnitude((0, 1, 2, 4))),
     _nvfp4(ScaledBlockFormat, "ggml-nvfp4"),
     _nvfp4(BlockFormat, "ggml-nvfp4-unscaled"),
     BlockFormat(
         "q4_k",
         12,
-        NestedScales(Grid(0.0, 15.0), 32, 8),
+        NestedScales(IntegerGrid(0.0, 15.0), 32, 8),
         range(16),
         in_planes(256, 0, 4, 32, 16),
         k_quant_scales(),
@@ -251,7 +275,7 @@ _FORMATS = (
     BlockFormat(
         "q5_k",
         13,
-        NestedScales(Grid(0.0, 31.0), 32, 8),
+        NestedScales(IntegerGrid(0.0, 31.0), 32, 8),
         range(32),
         in_planes(256, 4, 1, 32, 16) + in_planes(256, 0, 4, 32, 48),
         k_quant_scales(),
@@ -260,7 +284,7 @@ _FORMATS = (
     BlockFormat(
         "q6_k",
         14,
-        NestedScales(Grid(-32.0, 31.0), 16, 16),
+        NestedScales(IntegerGrid(-32.0, 31.0), 16, 16),
         range(-32, 32),
         in_planes(256, 0, 4, 64, 0) + in_planes(256, 4, 2, 32, 128),
         in_sequence(2, 8, 208) + in_sequence(16, 8, 192, first=2),
@@ -269,18 +293,23 @@ _FORMATS = (
     BlockFormat(
         "q5_0",
         6,
-        HalfScales(Grid(-16.0, 15.0), 32, 1),
+        HalfScales(IntegerGrid(-16.0, 15.0), 32, 1),
         range(-16, 16),
         five_bit_codes(2),
         in_sequence(2, 8, 0),
     ),
     BlockFormat(
-        "q5_1", 7, HalfScales(Grid(0.0, 31.0), 32, 1), range(32), five_bit_codes(4), in_sequence(4, 8, 0)
+        "q5_1",
+        7,
+        HalfScales(IntegerGrid(0.0, 31.0), 32, 1),
+        range(32),
+        five_bit_codes(4),
+        in_sequence(4, 8, 0),
     ),
     BlockFormat(
         "q8_0",
         8,
-        HalfScales(Grid(-127.0, 127.0), 32, 1),
+        HalfScales(IntegerGrid(-127.0, 127.0), 32, 1),
         INT8_LEVELS,
         in_sequence(32, 8, 2),
         in_sequence(2, 8, 0),

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Grid(NamedTuple):
+class IntegerGrid(NamedTuple):
     """Whole numbers from `low` to `high`: 1 apart near zero, then 2 apart, then 4."""
 
     low: float

@@ -12,7 +12,7 @@ from itertools import product
 
 import numpy as np
 
-from fp4mix.quantize.formats.ggml_layouts import Grid
+from fp4mix.quantize.formats.ggml_layouts import IntegerGrid
 from fp4mix.quantize.grids import E4M3_VALUES
 
 # Half the E4M3 value of a scale byte. llama.cpp reads the bytes from 127 up as zero.
@@ -29,7 +29,7 @@ Lines = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Scales(ABC):
-    grid: Grid
+    grid: IntegerGrid
     # The values that share a step, and the groups in a block.
     group: int
     groups: int

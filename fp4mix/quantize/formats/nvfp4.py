@@ -9,12 +9,21 @@ import ml_dtypes
 import numpy as np
 
 from fp4mix.quantize.formats.base import Format, Parts, PartSpecs
-from fp4mix.quantize.grids import BLOCK, E2M1_MAX, E4M3_MAX, scale_for
+from fp4mix.quantize.grids import (
+    BLOCK,
+    E2M1_LEVELS,
+    E2M1_MAX,
+    E4M3_MAX,
+    LOWEST_SCALE_CODE,
+    SEARCH_OFFSETS,
+    Grid,
+    Rounded,
+    SearchedScales,
+    scale_for,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from fp4mix.quantize.covariance import Feedback
 
 # A search goes up to six codes above the plain block scale, and 448 is six codes above 256.
 _LARGEST_PLAIN_SCALE_IN_SEARCH = 256.0
@@ -63,10 +72,18 @@ class Nvfp4(Format):
         global_scale = global_scale_for(amax, search)
         return nvfp4_parts(*encode_nvfp4(weight, global_scale, search, importance), global_scale)
 
-    def encode_with_feedback(self, weights: Tensor, amaxes: Tensor, feedback: Feedback) -> list[Parts]:
-        from fp4mix.quantize.feedback_formats import round_nvfp4
+    def grid(self, weights: Tensor, amaxes: Tensor, energies: Tensor) -> Grid:
+        global_scales = global_scale_for(amaxes.cpu().numpy(), search=True)
 
-        return round_nvfp4(weights, amaxes, feedback)
+        def pack(rounded: Rounded) -> list[Parts]:
+            import torch
+
+            pairs = rounded.sign_and_magnitude(sign=8).view(torch.int16)
+            packed = (pairs | (pairs >> 4)).byte().cpu().numpy()
+            return list(map(nvfp4_parts, packed, rounded.scale_codes.cpu().numpy(), global_scales))
+
+        scales = SearchedScales(BLOCK, weights.new_tensor(global_scales), LOWEST_SCALE_CODE, SEARCH_OFFSETS)
+        return Grid(E2M1_LEVELS, scales, pack)
 
     def decode(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
         from fp4mix.quantize.kernels.cpu import decode_nvfp4

@@ -26,7 +26,7 @@ from fp4mix.quantize.kernels.simd import (
 )
 
 if TYPE_CHECKING:
-    from fp4mix.quantize.gptq import Panel
+    from fp4mix.quantize.kernels.panel import Panel
 
 # Fewer tiles of 16 rows than this take less time than starting a thread does.
 _TILES_PER_THREAD = 32
@@ -34,17 +34,17 @@ _TILES_PER_THREAD = 32
 
 def round_searching(panel: Panel, levels: Levels, scales: SearchedScales) -> tuple[Tensor, Tensor]:
     batch, columns, rows = panel.weights.shape
-    ranks = np.empty((batch, columns, rows), np.uint8)
+    indices = np.empty((batch, columns, rows), np.uint8)
     codes = np.empty((batch, columns // scales.group, rows), np.uint8)
     search = (scales.units.contiguous().numpy(), scales.lowest_code, np.array(scales.candidates, np.int32))
-    _run(_round_searching, panel, _numbers(levels), *search, ranks, codes)
-    return torch.from_numpy(ranks.view(np.int8)), torch.from_numpy(codes)
+    _run(_round_searching, panel, _numbers(levels), *search, indices, codes)
+    return torch.from_numpy(indices.view(np.int8)), torch.from_numpy(codes)
 
 
 def round_fixed(panel: Panel, levels: Levels, steps: Tensor, offsets: Tensor) -> Tensor:
-    ranks = np.empty(panel.weights.shape, np.uint8)
-    _run(_round_fixed, panel, _numbers(levels), steps.numpy(), offsets.numpy(), ranks)
-    return torch.from_numpy(ranks.view(np.int8))
+    indices = np.empty(panel.weights.shape, np.uint8)
+    _run(_round_fixed, panel, _numbers(levels), steps.numpy(), offsets.numpy(), indices)
+    return torch.from_numpy(indices.view(np.int8))
 
 
 def _numbers(levels: Levels) -> tuple[Any, ...]:
@@ -78,7 +78,7 @@ def _magnitude(values: Any) -> Any:
 
 @inlined
 def _nearest(values: Any, levels: Any) -> Any:
-    """The nearest level and its rank."""
+    """The nearest level and its index."""
     dropped_bits, smallest_normal, lowest, highest = levels
     clipped = minimum(maximum(values, lowest), highest)
     size = _magnitude(clipped)
@@ -87,12 +87,12 @@ def _nearest(values: Any, levels: Any) -> Any:
     rounder = from_bits(exponent + (dropped_bits << 23))
     level = (size + rounder) - rounder
     binades = exponent - to_bits(minimum(rounder, smallest_normal))
-    rank = to_bits(size + rounder) - to_bits(rounder) + (binades >> dropped_bits)
+    level_index = to_bits(size + rounder) - to_bits(rounder) + (binades >> dropped_bits)
     # The highest level need not belong to the float type: ROCmFP4 has 10 in place of 12.
     to_top, to_level = _magnitude(size - highest), _magnitude(size - level)
-    rank = if_less(to_top, to_level, rank + 1, rank)
+    level_index = if_less(to_top, to_level, level_index + 1, level_index)
     level = if_less(to_top, to_level, highest, level)
-    return if_less(clipped, 0.0, 0.0 - level, level), if_less(clipped, 0.0, 0 - rank, rank)
+    return if_less(clipped, 0.0, 0.0 - level, level), if_less(clipped, 0.0, 0 - level_index, level_index)
 
 
 @inlined
@@ -140,7 +140,7 @@ def _round_searching(
     units: Any,
     lowest_code: int,
     candidates: Any,
-    ranks: Any,
+    indices: Any,
     codes: Any,
 ) -> None:
     _, columns, rows = weights.shape
@@ -202,11 +202,11 @@ def _round_searching(
                 aim = _add_errors(
                     load(aims, j * WIDTH), lower, corner + j * columns, errors, first * WIDTH, j
                 )
-                level, rank = _nearest(aim * reciprocal, levels)
+                level, level_index = _nearest(aim * reciprocal, levels)
                 error = load(own, j * WIDTH) - level * step
                 store(errors, (first + j) * WIDTH, error)
                 store(weights, at + j * rows, error)
-                store_bytes(ranks, at + j * rows, rank)
+                store_bytes(indices, at + j * rows, level_index)
 
 
 @kernel
@@ -220,7 +220,7 @@ def _round_fixed(
     levels: Any,
     steps: Any,
     offsets: Any,
-    ranks: Any,
+    indices: Any,
 ) -> None:
     _, columns, rows = weights.shape
     errors = np.empty(columns * WIDTH, np.float32)
@@ -232,8 +232,10 @@ def _round_fixed(
             aim = weight + _add_errors(
                 load(carried, at), lower, (matrix * columns + j) * columns, errors, 0, j
             )
-            level, rank = _nearest(if_less(_magnitude(step), 2.0**-149, step, (aim - offset) / step), levels)
+            level, level_index = _nearest(
+                if_less(_magnitude(step), 2.0**-149, step, (aim - offset) / step), levels
+            )
             error = weight - (level * step + offset)
             store(errors, j * WIDTH, error)
             store(weights, at, error)
-            store_bytes(ranks, at, rank)
+            store_bytes(indices, at, level_index)

@@ -17,7 +17,7 @@ from fp4mix.quantize.grids import HIGHEST_SCALE_CODE, Levels, SearchedScales
 from fp4mix.quantize.kernels.gpu import THREADS, e4m3_code, from_bits, integers_on, launch, to_bits
 
 if TYPE_CHECKING:
-    from fp4mix.quantize.gptq import Panel
+    from fp4mix.quantize.kernels.panel import Panel
 
 _ROWS = tl.constexpr(THREADS)
 _HIGHEST_SCALE_CODE = tl.constexpr(HIGHEST_SCALE_CODE)
@@ -25,18 +25,18 @@ _HIGHEST_SCALE_CODE = tl.constexpr(HIGHEST_SCALE_CODE)
 
 def round_searching(panel: Panel, levels: Levels, scales: SearchedScales) -> tuple[Tensor, Tensor]:
     batch, columns, rows = panel.weights.shape
-    ranks = torch.empty_like(panel.weights, dtype=torch.int8)
-    codes = ranks.new_empty((batch, columns // scales.group, rows), dtype=torch.uint8)
-    offsets = integers_on(ranks.device, scales.candidates)
+    indices = torch.empty_like(panel.weights, dtype=torch.int8)
+    codes = indices.new_empty((batch, columns // scales.group, rows), dtype=torch.uint8)
+    offsets = integers_on(indices.device, scales.candidates)
     search = (scales.units.contiguous(), offsets, len(offsets), scales.lowest_code, scales.group)
-    _run(_round_searching, panel, levels, ranks, codes, panel.pivots, *search)
-    return ranks, codes
+    _run(_round_searching, panel, levels, indices, codes, panel.pivots, *search)
+    return indices, codes
 
 
 def round_fixed(panel: Panel, levels: Levels, steps: Tensor, offsets: Tensor) -> Tensor:
-    ranks = torch.empty_like(panel.weights, dtype=torch.int8)
-    _run(_round_fixed, panel, levels, ranks, steps, offsets)
-    return ranks
+    indices = torch.empty_like(panel.weights, dtype=torch.int8)
+    _run(_round_fixed, panel, levels, indices, steps, offsets)
+    return indices
 
 
 def _run(kernel: Any, panel: Panel, levels: Levels, *arguments: Any) -> None:
@@ -47,7 +47,7 @@ def _run(kernel: Any, panel: Panel, levels: Levels, *arguments: Any) -> None:
 
 @triton.jit
 def _nearest(values: tl.tensor, levels: tl.constexpr) -> tl.tuple:
-    """The nearest level and its rank."""
+    """The nearest level and its index."""
     dropped_bits: tl.constexpr = 23 - levels.mantissa_bits
     clipped = tl.minimum(tl.maximum(values, 1.0 * levels.lowest), 1.0 * levels.highest)
     size = tl.abs(clipped)
@@ -55,10 +55,13 @@ def _nearest(values: tl.tensor, levels: tl.constexpr) -> tl.tuple:
     rounder = from_bits(exponent + (dropped_bits << 23))
     level = (size + rounder) - rounder
     binades = exponent - to_bits(tl.full((), levels.smallest_normal, tl.float32))
-    rank = to_bits(size + rounder) - to_bits(rounder) + (binades >> dropped_bits)
+    level_index = to_bits(size + rounder) - to_bits(rounder) + (binades >> dropped_bits)
     top = tl.abs(size - levels.highest) < tl.abs(size - level)
-    rank, level = tl.where(top, rank + 1, rank), tl.where(top, 1.0 * levels.highest, level)
-    return tl.where(clipped < 0, -level, level), tl.where(clipped < 0, -rank, rank)
+    level_index, level = (
+        tl.where(top, level_index + 1, level_index),
+        tl.where(top, 1.0 * levels.highest, level),
+    )
+    return tl.where(clipped < 0, -level, level), tl.where(clipped < 0, -level_index, level_index)
 
 
 @triton.jit
@@ -89,19 +92,19 @@ def _round_group(
     levels: tl.constexpr,
     final: tl.constexpr,
 ) -> tl.tensor:
-    """The cost of rounding a group under one scale. The `final` pass stores the errors and the ranks."""
-    weights, ranks, rows, inside, factors, pivots = place
+    """The cost of rounding a group under one scale. The `final` pass stores the errors and the indices."""
+    weights, indices, rows, inside, factors, pivots = place
     reciprocal, cost = tl.div_rn(1.0, step), tl.zeros_like(step)
     for j in range(aims.shape[1]):
         aim = _column(aims, j)
-        level, rank = _nearest(aim * reciprocal, levels)
+        level, level_index = _nearest(aim * reciprocal, levels)
         value = level * step
         error = tl.load(weights + j * rows, inside, other=0.0) - value
         aims = aims + error[:, None] * tl.load(factors + j)
         cost = cost + (aim - value) * (aim - value) * tl.load(pivots + j)
         if final:
             tl.store(weights + j * rows, error, inside)
-            tl.store(ranks + j * rows, rank.to(tl.int8), inside)
+            tl.store(indices + j * rows, level_index.to(tl.int8), inside)
     return cost
 
 
@@ -114,7 +117,7 @@ def _round_searching(
     columns: tl.tensor,
     rows: tl.tensor,
     levels: tl.constexpr,
-    ranks: tl.tensor,
+    indices: tl.tensor,
     codes: tl.tensor,
     pivots: tl.tensor,
     units: tl.tensor,
@@ -138,7 +141,10 @@ def _round_searching(
 
         largest = _largest_unrounded(own, sums, factors + first)
         plain = e4m3_code(tl.div_rn(largest, unit * levels.highest))
-        aims, place = own + sums, (weights + at, ranks + at, rows, inside, factors + first, pivots + column)
+        aims, place = (
+            own + sums,
+            (weights + at, indices + at, rows, inside, factors + first, pivots + column),
+        )
         best = tl.minimum(tl.maximum(plain + tl.load(offsets), lowest_code), _HIGHEST_SCALE_CODE)
         least = tl.full((_ROWS,), float("inf"), tl.float32)
         for index in range(candidates):
@@ -160,7 +166,7 @@ def _round_fixed(
     columns: tl.tensor,
     rows: tl.tensor,
     levels: tl.constexpr,
-    ranks: tl.tensor,
+    indices: tl.tensor,
     steps: tl.tensor,
     offsets: tl.tensor,
 ) -> None:
@@ -174,7 +180,7 @@ def _round_fixed(
         weight, offset = tl.load(weights + at, inside, other=0.0), tl.load(offsets + at, inside, other=0.0)
         step = tl.load(steps + at, inside, other=0.0)
         scaled = tl.div_rn(weight + total - offset, tl.where(step == 0, 1.0, step))
-        level, rank = _nearest(tl.where(step == 0, 0.0, scaled), levels)
+        level, level_index = _nearest(tl.where(step == 0, 0.0, scaled), levels)
         tl.store(weights + at, weight - (level * step + offset), inside)
-        tl.store(ranks + at, rank.to(tl.int8), inside)
+        tl.store(indices + at, level_index.to(tl.int8), inside)
         tl.debug_barrier()

@@ -1,4 +1,4 @@
-"""NVFP4 and FP8 encoders in Triton. They do what cpu_kernels.py does, step for step, and give its bytes."""
+"""NVFP4 and FP8 encoders in Triton. They do what cpu.py does, step for step, and give its bytes."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4mix.quantize import grids as minifloat
+from fp4mix.quantize import grids
 
 # A kernel may read only those globals that are constexpr.
-_BLOCK = tl.constexpr(minifloat.BLOCK)
-_E2M1_MAX = tl.constexpr(minifloat.E2M1_MAX)
-_E4M3_MAX = tl.constexpr(minifloat.E4M3_MAX)
-_LOWEST_SCALE_CODE = tl.constexpr(minifloat.LOWEST_SCALE_CODE)
-_UNIT_SCALE_CODE = tl.constexpr(minifloat.UNIT_SCALE_CODE)
-_HIGHEST_SCALE_CODE = tl.constexpr(minifloat.HIGHEST_SCALE_CODE)
+_BLOCK = tl.constexpr(grids.BLOCK)
+_E2M1_MAX = tl.constexpr(grids.E2M1_MAX)
+_E4M3_MAX = tl.constexpr(grids.E4M3_MAX)
+_LOWEST_SCALE_CODE = tl.constexpr(grids.LOWEST_SCALE_CODE)
+_UNIT_SCALE_CODE = tl.constexpr(grids.UNIT_SCALE_CODE)
+_HIGHEST_SCALE_CODE = tl.constexpr(grids.HIGHEST_SCALE_CODE)
 
 # A program's threads and its work, as tuned on an H100. A search needs more registers for each block.
 THREADS = 64
@@ -41,14 +41,14 @@ def integers_on(device: torch.device, values: tuple[int, ...]) -> Tensor:
 def encode_nvfp4(weight: Tensor, global_scale: float, importance: Tensor | None) -> tuple[Tensor, Tensor]:
     """The packed E2M1 codes and the E4M3 codes of the block scales, both as uint8.
 
-    Given each column's `importance`, as `minifloat.relative_importance` makes it, the scales are searched.
+    Given each column's `importance`, as `grids.relative_importance` makes it, the scales are searched.
     """
     rows, columns = weight.shape
-    if columns % minifloat.BLOCK:
-        raise ValueError(f"NVFP4 needs a row length that is a multiple of {minifloat.BLOCK}, not {columns}")
+    if columns % grids.BLOCK:
+        raise ValueError(f"NVFP4 needs a row length that is a multiple of {grids.BLOCK}, not {columns}")
     words = weight.new_empty((rows, columns // 8), dtype=torch.int32)
-    scales = weight.new_empty((rows, columns // minifloat.BLOCK), dtype=torch.uint8)
-    offsets = () if importance is None else minifloat.SEARCH_OFFSETS
+    scales = weight.new_empty((rows, columns // grids.BLOCK), dtype=torch.uint8)
+    offsets = () if importance is None else grids.SEARCH_OFFSETS
     search = (importance, integers_on(weight.device, offsets), len(offsets))
     tile = _SEARCH_BLOCKS if offsets else _PLAIN_BLOCKS
     grid = (triton.cdiv(scales.numel(), tile),)

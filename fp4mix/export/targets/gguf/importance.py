@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fp4mix.calibration.results import Inputs
+from fp4mix.calibration.findings import Inputs
 from fp4mix.checkpoint.imatrix import Imatrix, Importance
 from fp4mix.errors import InputError
 from fp4mix.recipes.plan import Entry, Plan

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fp4mix.calibration.results import Inputs, Piece
+from fp4mix.calibration.findings import Inputs
 from fp4mix.checkpoint.gguf import PLAIN_TYPE_IDS, STRING, UINT32, Field, GgufTensor
 from fp4mix.checkpoint.gguf_writer import lay_out_gguf
 from fp4mix.checkpoint.imatrix import Imatrix, encode_imatrix, read_imatrix
@@ -35,6 +35,7 @@ from fp4mix.export.targets.gguf.tokenizer import tokenizer_files
 from fp4mix.models.gguf import gguf_slots
 from fp4mix.output.manifest import CARD_NAME, SOURCE_CARD_NAME, read_manifest, record_file
 from fp4mix.quantize.formats.ggml import GgmlFormat
+from fp4mix.quantize.rounding import Piece
 from fp4mix.recipes.plan import Entry, Plan
 from fp4mix.verify.gguf import check_gguf
 

@@ -1,18 +1,18 @@
-"""Round matrices on the statistics of their inputs."""
+"""Round matrices on the statistics of their inputs, and measure the error."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.results import Piece
-from fp4mix.quantize.covariance import Feedback
+from fp4mix.quantize.covariance import Covariance
 from fp4mix.quantize.formats.base import Format, Parts
 from fp4mix.quantize.formats.vllm import VllmFormat
+from fp4mix.quantize.gptq import round_with_feedback
+from fp4mix.quantize.rounding import ROUNDINGS, Piece, round_rows
 from fp4mix.recipes.plan import Entry
 
 
@@ -31,15 +31,18 @@ class Matrices:
     probes: Sequence[Tensor]
 
 
-def round_matrices(matrices: Matrices, guide: Feedback | Tensor) -> list[Piece]:
-    """Round with error feedback, or with a scale search under importances [batch, columns]."""
+def round_matrices(matrices: Matrices, stats: Covariance | Tensor) -> list[Piece]:
+    """With error feedback under a covariance, or with a scale search under importances [batch, columns]."""
     number_format = matrices.entries[0].format
     assert number_format
-    if isinstance(guide, Feedback):
-        results = number_format.encode_with_feedback(matrices.targets, matrices.amaxes, guide)
+    if isinstance(stats, Covariance):
+        results = round_with_feedback(number_format, matrices.targets, matrices.amaxes, stats)
     else:
-        each = zip(matrices.targets, matrices.amaxes.tolist(), guide.cpu().numpy(), strict=True)
-        results = [_search(number_format, rows, amax, importance) for rows, amax, importance in each]
+        each = zip(matrices.targets, matrices.amaxes.tolist(), stats.cpu().numpy(), strict=True)
+        results = [
+            round_rows(number_format, rows, amax, ROUNDINGS["weighted"], importance, str(rows.device))
+            for rows, amax, importance in each
+        ]
     pieces = []
     for entry, parts, source, target, probe in zip(
         matrices.entries, results, matrices.source, matrices.targets, matrices.probes, strict=True
@@ -58,14 +61,6 @@ def round_matrices(matrices: Matrices, guide: Feedback | Tensor) -> list[Piece]:
 def decode_piece(entry: Entry, piece: Piece, device: torch.device) -> Tensor:
     assert entry.format
     return _decode(entry.format, piece.parts, device)
-
-
-def _search(number_format: Format, rows: Tensor, amax: float, importance: np.ndarray) -> Parts:
-    if rows.is_cuda and isinstance(number_format, VllmFormat):
-        from fp4mix.quantize.formats.on_gpu import encode_on
-
-        return encode_on(rows.device, number_format, rows, amax, search=True, importance=importance)
-    return number_format.encode(rows.cpu().numpy(), amax, search=True, importance=importance)
 
 
 def _decode(number_format: Format, parts: Parts, device: torch.device) -> Tensor:

@@ -1,79 +1,50 @@
-"""Copy and round weights without data, on all cores, so that reading, encoding and writing overlap."""
+"""What calibration left of a stage, or all of it: copied or rounded without data, on all the cores."""
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
-from fp4mix.calibration.results import Piece
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
 from fp4mix.export.targets.base import Target
-from fp4mix.machine import core_count
+from fp4mix.machine import run_in_threads
 from fp4mix.models.weights import Weight, finite_magnitude
-from fp4mix.quantize.formats.vllm import VllmFormat
+from fp4mix.quantize.rounding import Piece, round_rows
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry
 
-T = TypeVar("T")
 Task = Callable[[], list[Piece]]
 
 # Small enough to stay in the cache between encoding and measuring the error.
 _RUN_ELEMENTS = 1 << 20
 # Fused partners up to this size are read once and held. Larger ones are read twice, a run at a time.
 _HELD_ELEMENTS = 1 << 23
-# More threads than this only wait for the disk.
-_MOST_THREADS = 16
 # Each rank sends the leader the results of this many tasks at a time.
 _TASKS_A_MESSAGE = 32
 
 
-def thread_count() -> int:
-    return min(core_count(), _MOST_THREADS)
+def round_remaining(
+    entries: Sequence[Entry], target: Target, ranks: Ranks, device: str, write: Callable[[Piece], None]
+) -> None:
+    """`write` is called from several threads."""
+    _Encoder(target, ranks, write, device).write(entries)
 
 
-def run_in_threads(tasks: Iterable[Callable[[], T]]) -> list[T]:
-    """Each thread takes its next task itself: a future for each would wake the caller thousands of times."""
-    waiting, results = deque(enumerate(tasks)), {}
-
-    def work() -> None:
-        try:
-            while True:
-                try:
-                    place, task = waiting.popleft()
-                except IndexError:
-                    return
-                results[place] = task()
-        finally:
-            waiting.clear()
-
-    threads = thread_count()
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            for worker in [pool.submit(work) for _ in range(min(threads, len(waiting)))]:
-                worker.result()
-        finally:
-            # After a failure or Ctrl-C, only the running tasks are waited for.
-            waiting.clear()
-    return [results[place] for place in range(len(results))]
-
-
-class Encoder:
+class _Encoder:
     def __init__(self, target: Target, ranks: Ranks, put: Callable[[Piece], None], device: str) -> None:
         self._target, self._ranks, self._put = target, ranks, put
         self._model = target.plan.model
-        self._gpu = _gpu_for(device, target.plan.calibrated)
+        self._device = _device_for(device, target.plan.calibrated)
 
     def write(self, entries: Sequence[Entry]) -> None:
         groups: dict[str, list[Entry]] = defaultdict(list)
         copies: list[Task] = []
         for entry in entries:
             if entry.format:
-                groups[entry.weight.fused or entry.weight.name].append(entry)
+                groups[entry.weight.fused_name].append(entry)
             else:
                 copies += [partial(self._copy, entry.weight, *run) for run in _runs(entry.weight)]
         tasks = [task for group in groups.values() for task in self._tasks(group)]
@@ -134,24 +105,18 @@ class Encoder:
 
     def _encode(self, entry: Entry, first_row: int, rows: np.ndarray, amax: float) -> Piece:
         assert entry.format
-        encode = entry.format.encode
-        if self._gpu and isinstance(entry.format, VllmFormat):
-            from fp4mix.quantize.formats.on_gpu import encode_on
-
-            encode = partial(encode_on, self._gpu, entry.format)
-        search = self._target.plan.rounding != "max"
-        parts = encode(rows, amax, search=search, importance=self._target.importance(entry))
+        rounding, importance = self._target.plan.rounding, self._target.importance(entry)
+        parts = round_rows(entry.format, rows, amax, rounding, importance, self._device)
         return Piece(entry.weight.name, first_row, len(rows), parts, entry.format.squared_error(rows, parts))
 
 
-def _gpu_for(device: str, calibrated: bool) -> str | None:
+def _device_for(device: str, calibrated: bool) -> str:
     """Without calibration `auto` stays on the CPU: torch would take seconds to load, and gain little."""
     if device == "cpu" or (device == "auto" and not calibrated):
-        return None
+        return "cpu"
     from fp4mix.network.pool import choose_device
 
-    chosen = choose_device(device)
-    return str(chosen) if chosen.type == "cuda" else None
+    return str(choose_device(device))
 
 
 def _runs(weight: Weight) -> list[tuple[int, int]]:
