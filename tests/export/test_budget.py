@@ -14,7 +14,7 @@ from fp4mix.cli import run
 from fp4mix.errors import InputError
 from fp4mix.recipes.budget import Group
 from fp4mix.recipes.budget_solver import choose_formats
-from tests.export.test_ranks import two_ranks
+from tests.support.ranks import two_ranks
 from tests.support.decode import read_tensors
 from tests.support.exports import write_recipe
 

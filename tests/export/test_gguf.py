@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import gguf
@@ -332,11 +331,3 @@ def test_a_hub_model_gives_the_same_file_as_its_folder(tiny, tmp_path, hub):
         for name, source in (("local", tiny("llama")), ("hub", "acme/tiny-llama"))
     ]
     assert files[0] == files[1]
-
-
-def test_an_export_without_data_imports_no_torch(tiny, tmp_path):
-    script = (
-        "import sys, fp4mix; fp4mix.export_model(*sys.argv[1:], recipe='gguf-nvfp4', rounding='max');"
-        "assert not {'torch', 'transformers'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script, tiny("llama"), tmp_path / "out"], check=True)

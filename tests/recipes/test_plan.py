@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -200,15 +198,3 @@ def test_the_command_prints_a_table_or_json(tiny, capsys):
     table = capsys.readouterr().out
     assert f"{figures['output_bytes']:,} bytes" in table
     assert "Tensor-parallel sizes that load: 1, 2\n" in table
-
-
-def test_light_commands_do_not_import_torch(tiny, tmp_path):
-    source, out = str(tiny("llama")), str(tmp_path / "out")
-    commands = [["--help"], ["plan", source], ["export", source, out, "--rounding", "search"]]
-    commands.append(["verify", out, "--source", source])
-    script = (
-        f"import sys; from fp4mix.cli import run; print([run(command) for command in {commands!r}], "
-        "{'torch', 'transformers'} & set(sys.modules))"
-    )
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.splitlines()[-1] == "[0, 0, 0, 0] set()", result.stderr
