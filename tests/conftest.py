@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# The workers share the cores.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

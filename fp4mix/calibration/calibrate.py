@@ -88,8 +88,11 @@ class Calibration:
 
     _stream: Stream
 
-    def __init__(self, model: Model, samples: Samples, device: str, ranks: Ranks, scratch: Path) -> None:
-        self._model, self._runner, self._ranks = model, runner_for(model), ranks
+    def __init__(
+        self, plans: Sequence[Plan], samples: Samples, device: str, ranks: Ranks, scratch: Path
+    ) -> None:
+        self.rounded = {plan: RoundedModel(plan) for plan in plans}
+        self._model, self._runner, self._ranks = plans[0].model, runner_for(plans[0].model), ranks
         self._pool = make_pool(choose_device(device), scratch)
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
         mine = ranks.mine(sorted(range(len(samples)), key=lambda number: -len(samples[number].input_ids)))
@@ -107,9 +110,9 @@ class Calibration:
         return [self._model.final_norm]
 
     @torch.no_grad()
-    def observe(self, stage: int, models: Sequence[RoundedModel], findings: Findings) -> Iterator[Group]:
+    def observe(self, stage: int, plans: Sequence[Plan], findings: Findings) -> Iterator[Group]:
         """Run the stage, and stop before each group that a plan rounds. `findings` is whole at the end."""
-        loader = Loader(self._model, self._pool.device)
+        loader, models = Loader(self._model, self._pool.device), [self.rounded[plan] for plan in plans]
         if stage == 0:
             self._stream = embed_samples(self._runner, loader, self._samples, self._pool)
             for model in models:
@@ -157,14 +160,14 @@ class Calibration:
                     "calibration data. Check that the source model runs."
                 )
 
-    def save(self, model: RoundedModel, folder: Path, durable: bool) -> None:
+    def save(self, plan: Plan, folder: Path, durable: bool) -> None:
         """Keep both streams for a rerun."""
         self._stream.save(folder / _REFERENCE, durable)
-        if model.position:
-            model.position.stream.save(folder / _QUANTIZED, durable)
+        if position := self.rounded[plan].position:
+            position.stream.save(folder / _QUANTIZED, durable)
 
-    def load(self, folders: Mapping[RoundedModel, Path]) -> None:
-        """Go on from what `save` left for each model."""
+    def load(self, folders: Mapping[Plan, Path]) -> None:
+        """Go on from what `save` left for each plan."""
 
         def restored(folder: Path) -> Stream:
             stream = empty_stream([each.input_ids for each in self._samples], self._pool, self._model.width)
@@ -172,6 +175,6 @@ class Calibration:
             return stream
 
         self._stream = restored(next(iter(folders.values())) / _REFERENCE)
-        for model, folder in folders.items():
-            if model.plan.rounding.feeds_back:
-                model.position = LayerPass(restored(folder / _QUANTIZED), ())
+        for plan, folder in folders.items():
+            if plan.rounding.feeds_back:
+                self.rounded[plan].position = LayerPass(restored(folder / _QUANTIZED), ())

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from torch import Tensor
+
+from fp4mix.network.forward import LayerPass
+from fp4mix.network.loader import Loader
+from fp4mix.network.stream import Stream
 from fp4mix.quantize.rounding import Piece
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry, Plan
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from fp4mix.network.forward import LayerPass
-    from fp4mix.network.loader import Loader
-    from fp4mix.network.stream import Stream
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,11 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+# Copying a weight costs about this share of the time to calibrate and round it.
+_COPY_COST = 0.002
+
 
 def export_model(
     source: str | Path, output: str | Path, *, progress: Progress = no_progress, **options: object
@@ -77,12 +82,6 @@ def _describe_finished(job: Job, seconds: float) -> ExportResult:
     return replace(result, output_bytes=variant.tensor_bytes, bits_per_weight=variant.bits_per_weight)
 
 
-T = TypeVar("T")
-
-# Copying a weight costs about this share of the time to calibrate and round it.
-_COPY_COST = 0.002
-
-
 def run_jobs(
     jobs: Sequence[Job], ranks: Ranks, progress: Progress = no_progress
 ) -> Iterator[tuple[Job, ExportResult | Exception]]:
@@ -94,6 +93,10 @@ def run_jobs(
                 _open(runs, ranks, cleanup, progress)
                 for together in _grouped(_alive(runs), lambda run: run.first_stage):
                     _run_stages(together, ranks, progress)
+                    for run in _alive(together):
+                        progress("verifying", 1.0)
+                        with run.isolated():
+                            run.finish()
             except Exception as error:
                 ranks.announce(error)
                 for run in runs:
@@ -118,22 +121,18 @@ def _run_stages(runs: Sequence[Run], ranks: Ranks, progress: Progress) -> None:
                 run.commit(stage, findings, calibration)
         if not _alive(runs):
             return
-    for run in _alive(runs):
-        progress("verifying", 1.0)
-        with run.isolated():
-            run.finish()
 
 
 def _calibrate(calibration: Calibration, stage: int, runs: Sequence[Run]) -> Findings:
     findings = Findings()
-    for group in calibration.observe(stage, [run.rounded for run in _alive(runs)], findings):
+    for group in calibration.observe(stage, [run.job.plan for run in _alive(runs)], findings):
         for run in _alive(runs):
             with run.isolated():
-                for piece in group.round(run.rounded):
+                for piece in group.round(calibration.rounded[run.job.plan]):
                     run.write(piece)
     for run in _alive(runs):
         with run.isolated():
-            run.rounded.finish_layer()
+            calibration.rounded[run.job.plan].finish_layer()
     return findings
 
 
@@ -178,11 +177,10 @@ def _start_calibration(runs: Sequence[Run], ranks: Ranks) -> Calibration | None:
         return None
     from fp4mix.calibration.calibrate import Calibration
 
-    calibration = Calibration(
-        job.plan.model, job.samples, job.options.device, ranks, runs[0].workspace.scratch
-    )
+    plans = [run.job.plan for run in runs]
+    calibration = Calibration(plans, job.samples, job.options.device, ranks, runs[0].workspace.scratch)
     if first:
-        calibration.load({run.rounded: run.streams(first) for run in runs})
+        calibration.load({run.job.plan: run.streams(first) for run in runs})
     return calibration
 
 

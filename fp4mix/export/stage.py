@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fp4mix.calibration.findings import Findings
-from fp4mix.calibration.sides import RoundedModel
 from fp4mix.checkpoint.writer import TensorWriter
 from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.export.finish import ExportResult, complete_folder, describe_export
@@ -40,8 +39,6 @@ _DURABLE_AFTER_SECONDS = 30
 
 class Run:
     """Every rank makes the same calls. Only the leader holds a writer."""
-
-    rounded: RoundedModel
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
         self.job, self._ranks = job, ranks
@@ -100,7 +97,6 @@ class Run:
                 done = 0
         self.first_stage = done
         ranks.from_leader(self._open_files)
-        self.rounded = RoundedModel(job.plan)
 
     def _read_progress(self) -> int:
         job = self.job
@@ -154,7 +150,7 @@ class Run:
         shutil.rmtree(self.streams(index - 1), ignore_errors=True)
         if calibration and index + 1 < len(self.job.plan.stages):
             durable = time.monotonic() - self._stage_started > _DURABLE_AFTER_SECONDS
-            self._ranks.from_all(lambda: calibration.save(self.rounded, self.streams(index + 1), durable))
+            self._ranks.from_all(lambda: calibration.save(self.job.plan, self.streams(index + 1), durable))
         if self._writer:
             self._settling = self._settler.submit(self._settle, self._writer, index)
         self._stage_started = time.monotonic()

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from fp4mix import Fp4mixError, export_model, upload_checkpoint
-from fp4mix.upload import access as upload_access
+from fp4mix.upload import access
 from tests.support.hub_server import Handler, Refusal, is_large, sha256
 
 REPO = "acme/tiny"
@@ -70,7 +70,7 @@ def test_a_failure_of_xet_is_a_message(hub, tiny, export, tmp_path, monkeypatch,
 def test_an_upload_gives_up_on_a_silent_hub(hub, export, monkeypatch, stalled):
     over = threading.Event()
     monkeypatch.setattr(Handler, stalled, lambda *_: (over.wait(20), (503, {}, {}))[1])
-    monkeypatch.setattr(upload_access, "_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(access, "_SILENCE_SECONDS", 1)
     try:
         with pytest.raises(Fp4mixError, match="timed out"):
             upload_checkpoint(export, REPO)

@@ -12,9 +12,8 @@ import pytest
 
 from fp4mix import InputError, evaluate_checkpoint, export_model, verify_checkpoint
 from fp4mix.cli import run
-from fp4mix.evaluation import final_states, text
-from fp4mix.evaluation import kld as divergence
-from fp4mix.network import pool as devices
+from fp4mix.evaluation import final_states, kld, text
+from fp4mix.network import pool
 from fp4mix.output.report import read_report
 from tests.support.bolt_headers import block_settings
 from tests.support.damage import edit_tensors, remove, replace, set_byte, unhashed_copy
@@ -156,9 +155,9 @@ def test_nothing_has_to_fit_in_memory(tiny, tmp_path, options, monkeypatch):
     source, out = tiny("granitemoe"), tmp_path / "out"
     export_model(source, out, rounding="max")
     held = evaluate_checkpoint(out, source, **options).quality
-    monkeypatch.setattr(devices, "CPU_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(pool, "CPU_ACTIVATION_BYTES", 0)
     for name, elements in (("_LOGIT_ELEMENTS", 50), ("_HEAD_RUN_ELEMENTS", 33), ("_CACHED_ELEMENTS", 7)):
-        monkeypatch.setattr(divergence, name, elements * 384)
+        monkeypatch.setattr(kld, name, elements * 384)
     in_runs = evaluate_checkpoint(out, source, **options).quality
     keys = ("kld", "kld_stderr", "kld_p99", "same_top", "perplexity", "source_perplexity")
     assert figures_of(in_runs, keys) == pytest.approx(figures_of(held, keys), rel=1e-3)

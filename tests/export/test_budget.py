@@ -14,9 +14,9 @@ from fp4mix.cli import run
 from fp4mix.errors import InputError
 from fp4mix.recipes.budget import Group
 from fp4mix.recipes.budget_solver import choose_formats
-from tests.support.ranks import two_ranks
 from tests.support.decode import read_tensors
 from tests.support.exports import write_recipe
+from tests.support.ranks import two_ranks
 
 QUICK = {"samples": 2, "seq_len": 24, "rounding": "search"}
 FLAGS = ["--samples", "2", "--seq-len", "24", "--rounding", "search"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -13,12 +12,14 @@ import yaml
 
 from fp4mix import export_model
 from tests.support.exports import as_flags, contents, write_samples
-from tests.support.ranks import LOOPBACK, free_port, two_ranks
 from tests.support.plain_forward import klds_with_fixed_routing
+from tests.support.ranks import LOOPBACK, free_port, two_ranks
 
 pytestmark = pytest.mark.slow
 
 SAMPLES = np.random.default_rng(0).integers(20, 384, (24, 64)).tolist()
+
+
 def assert_work_is_halved(ranks):
     assert [status for _, _, status in ranks] == [0, 0], ranks
     first, second = (json.loads(stdout.splitlines()[-1]) for stdout, _, _ in ranks)

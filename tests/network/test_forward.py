@@ -11,7 +11,6 @@ import torch
 from fp4mix import InputError, evaluate_checkpoint, export_model
 from fp4mix.models.describe import FAMILIES
 from fp4mix.network import pool
-from fp4mix.network import pool as devices
 from tests.support.decode import read_tensors
 from tests.support.exports import SAMPLES, contents, copy_of, edit_json, write_recipe, write_samples
 from tests.support.plain_eval import cut, log_probabilities
@@ -255,7 +254,7 @@ def test_a_slip_in_the_config_is_refused_before_any_work(tiny, tmp_path, kind, s
 def test_spilling_every_activation_changes_no_byte(tiny, tmp_path, monkeypatch):
     options = write_samples(tmp_path)
     held = export_model(tiny("bolt"), tmp_path / "held", **options).output
-    monkeypatch.setattr(devices, "CPU_ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(pool, "CPU_ACTIVATION_BYTES", 0)
     monkeypatch.setattr(pool, "_WINDOW_ELEMENTS", 3000)
     spilled = export_model(tiny("bolt"), tmp_path / "spilled", **options).output
     assert contents(spilled, "*.safetensors") == contents(held, "*.safetensors")

@@ -1,6 +1,5 @@
 """The command on two CPU ranks, on loopback."""
 
-import json
 import os
 import socket
 import subprocess
@@ -53,5 +52,3 @@ def two_ranks(*arguments, **variables):
     finally:
         for rank in ranks:
             rank.kill()
-
-
