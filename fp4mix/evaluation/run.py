@@ -17,8 +17,7 @@ from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError, Progress, no_progress
 from fp4mix.evaluation.candidates import Candidate, gguf_candidate, modelopt_candidate
 from fp4mix.evaluation.text import EvalText, load_text
-from fp4mix.export.options import DeviceName
-from fp4mix.inputs import Options
+from fp4mix.inputs import DeviceName, Options
 from fp4mix.models.model import Model
 from fp4mix.models.source import open_source
 from fp4mix.output.card import record_quality

@@ -8,12 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator
 
-from fp4mix.inputs import Count, Options, explain
-from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size, one_of
+from fp4mix.inputs import Count, DeviceName, Options, explain, one_of
+from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size
 
-Device = Literal["auto", "cpu", "cuda"]
 ImatrixForm = Literal["gguf", "dat"]
-DeviceName = Annotated[Device, one_of("device", Device)]
 
 
 class Overwrite(IntEnum):

@@ -4,17 +4,19 @@ from fp4mix.inputs.arguments import Options, read_path
 from fp4mix.inputs.json_text import MAX_JSON_BYTES, parse_json
 from fp4mix.inputs.sizes import format_size, parse_size
 from fp4mix.inputs.text import open_text, read_text
-from fp4mix.inputs.validation import Count, FieldError, explain, suggest
+from fp4mix.inputs.validation import Count, DeviceName, FieldError, explain, one_of, suggest
 from fp4mix.inputs.yaml_document import Document, read_yaml
 
 __all__ = [
     "MAX_JSON_BYTES",
     "Count",
+    "DeviceName",
     "Document",
     "FieldError",
     "Options",
     "explain",
     "format_size",
+    "one_of",
     "open_text",
     "parse_json",
     "parse_size",

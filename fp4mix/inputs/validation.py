@@ -2,9 +2,9 @@
 
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ValidationError
 from pydantic_core import ErrorDetails
@@ -82,3 +82,25 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
             yield from _models_in(argument)
     elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
+
+
+def _fold(word: str) -> str:
+    return re.sub(r"[_\s]", "-", word.strip().lower())
+
+
+def one_of(key: str, choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    """Reads a word of the Literal `choices` in any capitals, with hyphens or underscores."""
+    known = {_fold(choice): choice for choice in get_args(choices)} | dict(aliases or {})
+
+    def choose(word: Any) -> Any:
+        if not isinstance(word, str):
+            return word
+        if _fold(word) not in known:
+            raise ValueError(f"`{key}` cannot be {word[:80]!r}. {suggest(word, get_args(choices))}")
+        return known[_fold(word)]
+
+    return BeforeValidator(choose)
+
+
+Device = Literal["auto", "cpu", "cuda"]
+DeviceName = Annotated[Device, one_of("device", Device)]

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -21,7 +20,7 @@ from pydantic import (
 )
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Count, FieldError, parse_size, suggest
+from fp4mix.inputs import Count, FieldError, one_of, parse_size, suggest
 from fp4mix.quantize.rounding import Method
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
@@ -59,24 +58,6 @@ _FORMAT_ALIASES = {
     "w4a4-nvfp4": "nvfp4-w4a4",
     "fp8-per-channel-per-token": "fp8-dynamic",
 }
-
-
-def _fold(word: str) -> str:
-    return re.sub(r"[_\s]", "-", word.strip().lower())
-
-
-def one_of(key: str, choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
-    """Reads a word of the Literal `choices` in any capitals, with hyphens or underscores."""
-    known = {_fold(choice): choice for choice in get_args(choices)} | dict(aliases or {})
-
-    def choose(word: Any) -> Any:
-        if not isinstance(word, str):
-            return word
-        if _fold(word) not in known:
-            raise ValueError(f"`{key}` cannot be {word[:80]!r}. {suggest(word, get_args(choices))}")
-        return known[_fold(word)]
-
-    return BeforeValidator(choose)
 
 
 def _size(value: Any) -> Any:
