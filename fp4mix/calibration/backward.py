@@ -1,4 +1,4 @@
-"""The backward pass, a layer at a time, with a probe on every matrix. Call it with gradients off."""
+"""The backward pass, a layer at a time, with a `FisherProbe` on every matrix. Call it with gradients off."""
 
 from __future__ import annotations
 
@@ -202,7 +202,7 @@ def _through_experts(
             continue
         probes = {weight: losses.probe(weight, loader.rows(weight)) for weight in expert.weights}
         for tokens, shares in routing.batches(number):
-            # An expert's tokens pass as one sample. The probes of different samples are independent, so
+            # An expert's tokens pass as one sample. The vectors of different samples are independent, so
             # the terms that mix them have a mean of zero.
             inputs = stream.arrays["expert_input"].take(tokens)[None].requires_grad_()
             with torch.enable_grad():
@@ -217,12 +217,12 @@ def _through_experts(
     gradient.drop("routed")
 
 
-def probe_head(
+def head_gradients(
     inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor], Tensor], losses: Losses
 ) -> dict[int, Tensor]:
-    """The probe's gradient at the head's inputs, which are [positions, width] by the sample's number.
+    """The random vector's gradient at the head's inputs, which are [positions, width] by the sample's number.
 
-    With probabilities p and random signs r, the probe is sqrt(p) r - p sum(sqrt(p) r). Its covariance is
+    With probabilities p and random signs r, that vector is sqrt(p) r - p sum(sqrt(p) r). Its covariance is
     that of a sampled token's gradient, diag(p) - p p^T, without the heavy tails of rare tokens. The head may
     be larger than any layer, so it is read in runs of rows, once for the sums and once for the gradient.
     """
@@ -247,8 +247,8 @@ def probe_head(
             with torch.enable_grad():
                 logits = finish(outputs)
             roots = (logits - totals[number]).div_(2).exp_()
-            probe = roots * (_signs(number, start, logits) - roots * sums[number])
-            (later,) = torch.autograd.grad(logits, outputs, probe)
+            vector = roots * (_signs(number, start, logits) - roots * sums[number])
+            (later,) = torch.autograd.grad(logits, outputs, vector)
             fisher.watch(rows, later)
             gradients[number].addmm_(later, fisher.matrix)
         losses.add_weights(head, fisher, amax)

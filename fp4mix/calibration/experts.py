@@ -85,6 +85,7 @@ def observe_experts(
                 expert.down: group.inner.inputs(own)
             }
         yield group
+        del group
     ups = [up for expert in step.experts for up in expert.ups]
     for weights in (ups, [expert.down for expert in step.experts]):
         # An expert that saw no token gets the widest range that its kind of matrix saw in the layer.
@@ -256,7 +257,8 @@ class ExpertGroup:
             stats, refit = prepare(mine)
             chosen = [[entries[own] for own in mine] for entries in quantized]
             weights = [entry.weight for entries in chosen for entry in entries]
-            amaxes = fused_amaxes({weight: self._source[weight].abs().amax().item() for weight in weights})
+            largest = torch.stack([self._source[weight].abs().amax() for weight in weights]).tolist()
+            amaxes = fused_amaxes(dict(zip(weights, largest, strict=True)))
             probes, pieces = [seen.probes[own] for own in mine], []
             for entries in chosen:
                 source = torch.stack([self._source[entry.weight] for entry in entries])

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.backward import Losses, backward_layer, input_name, linears_of, probe_head
+from fp4mix.calibration.backward import Losses, backward_layer, head_gradients, input_name, linears_of
 from fp4mix.calibration.calibrate import embed_samples, embedding_tensors
 from fp4mix.calibration.data.samples import Samples
 from fp4mix.errors import DamagedWeightsError, Progress
@@ -192,11 +192,11 @@ class SensitivityPass:
         return {name: largest.item() for name, largest in ranges.items()}
 
     def _turn_around(self, stream: Stream, loader: Loader, losses: Losses) -> None:
-        """Replace the activations with the probe's gradient."""
+        """Replace the activations with the random vector's gradient."""
         numbers = [number for number, _ in self._samples]
         rows = stream.arrays["input"].read(0, stream.tokens)
         inputs = rows.split([len(sample.input_ids) for _, sample in self._samples])
-        gradients = probe_head(
+        gradients = head_gradients(
             dict(zip(numbers, inputs, strict=True)), loader, self._runner.finish_logits, losses
         )
 

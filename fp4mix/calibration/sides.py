@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from fp4mix.network.forward import LayerPass
@@ -39,6 +40,7 @@ class RoundedModel:
         entries = (self.plan.entries.get(name) for name in names)
         return [entry for entry in entries if entry and entry.format]
 
+    @torch.no_grad()
     def finish_layer(self) -> None:
         if self.position:
             self.position.finish()

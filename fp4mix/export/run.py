@@ -130,6 +130,8 @@ def _calibrate(calibration: Calibration, stage: int, runs: Sequence[Run]) -> Fin
             with run.isolated():
                 for piece in group.round(calibration.rounded[run.job.plan]):
                     run.write(piece)
+        # Its weights must be gone before the next group's are read.
+        del group
     for run in _alive(runs):
         with run.isolated():
             calibration.rounded[run.job.plan].finish_layer()

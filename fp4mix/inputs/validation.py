@@ -84,20 +84,20 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
 
 
-def _fold(word: str) -> str:
+def fold_word(word: str) -> str:
     return re.sub(r"[_\s]", "-", word.strip().lower())
 
 
 def one_of(key: str, choices: Any, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
     """Reads a word of the Literal `choices` in any capitals, with hyphens or underscores."""
-    known = {_fold(choice): choice for choice in get_args(choices)} | dict(aliases or {})
+    known = {fold_word(choice): choice for choice in get_args(choices)} | dict(aliases or {})
 
     def choose(word: Any) -> Any:
         if not isinstance(word, str):
             return word
-        if _fold(word) not in known:
+        if fold_word(word) not in known:
             raise ValueError(f"`{key}` cannot be {word[:80]!r}. {suggest(word, get_args(choices))}")
-        return known[_fold(word)]
+        return known[fold_word(word)]
 
     return BeforeValidator(choose)
 

@@ -32,7 +32,7 @@ def to_tensor(array: np.ndarray) -> Tensor:
 
 
 def build_config(model: Model, kind: Any, fields: Mapping[str, Any]) -> Any:
-    """A transformers config whose attention runs through `models.attention`."""
+    """A transformers config whose attention runs through `network.attention`."""
     ignored = ("model_type", "auto_map", "quantization_config", "architectures")
     try:
         config = kind(**{key: _decode(value) for key, value in fields.items() if key not in ignored})

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Count, FieldError, one_of, parse_size, suggest
+from fp4mix.inputs import Count, FieldError, fold_word, one_of, parse_size, suggest
 from fp4mix.quantize.rounding import Method
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
@@ -145,7 +145,7 @@ class CalibrationSettings(_Section):
     @field_validator("data", mode="before")
     @classmethod
     def _read_data(cls, value: Any) -> Any:
-        if isinstance(value, str) and _fold(value) in (BUILTIN_DATA, "built-in"):
+        if isinstance(value, str) and fold_word(value) in (BUILTIN_DATA, "built-in"):
             return BUILTIN_DATA
         return str(value) if isinstance(value, Path) else value
 
@@ -257,9 +257,9 @@ def _format_names(target: Target) -> list[str]:
 
 
 def _format_name(word: str, target: Target) -> str:
-    folded = _FORMAT_ALIASES.get(_fold(word), _fold(word))
+    folded = _FORMAT_ALIASES.get(fold_word(word), fold_word(word))
     names = _format_names(target)
-    if name := next((name for name in names if _fold(name) == folded), None):
+    if name := next((name for name in names if fold_word(name) == folded), None):
         return name
     if folded == "nvfp4" and target == "vllm":
         raise ValueError(
@@ -267,6 +267,6 @@ def _format_name(word: str, target: Target) -> str:
             "4-bit weights alone, or `nvfp4-w4a4` for both."
         )
     other: Target = "gguf" if target == "vllm" else "vllm"
-    if folded in map(_fold, _format_names(other)):
+    if folded in map(fold_word, _format_names(other)):
         raise ValueError(f"`{word}` is a format for `target: {other}`. Choose from: {', '.join(names)}.")
     raise ValueError(f"unknown format {word[:80]!r}. {suggest(word, names)}")

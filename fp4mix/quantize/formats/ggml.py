@@ -180,8 +180,8 @@ class BlockFormat(GgmlFormat):
         """From int8 numbers that count levels outward from zero, and are negative below it."""
         magnitudes = np.unique(np.abs(self._level_of_code)).astype(np.int64)
         level_index = np.array(INT8_LEVELS)
-        level_of_rank = np.sign(level_index) * magnitudes.take(np.abs(level_index), mode="clip")
-        return self._code_of_level[level_of_rank][indices.view(np.uint8)]
+        level_of_index = np.sign(level_index) * magnitudes.take(np.abs(level_index), mode="clip")
+        return self._code_of_level[level_of_index][indices.view(np.uint8)]
 
     def pack(self, codes: np.ndarray, symbols: np.ndarray) -> np.ndarray:
         """The stored bytes of each row, from codes [columns, rows] and the symbols of the scales."""
