@@ -30,6 +30,8 @@ from fp4mix.quantize.formats.activations import round_to_fp8
 from fp4mix.quantize.kernels.magnitude import absolute_max
 
 FINAL = "final"
+# Raise it when a runner is corrected, so that states cached before are not used.
+_CACHE_VERSION = 2
 
 
 def scored_positions(chunk_tokens: int) -> slice:
@@ -91,7 +93,7 @@ def source_states(
 def _cache_key(model: Model, chunks: np.ndarray) -> str:
     checkpoint = model.checkpoint
     stamps = {shard: checkpoint.store.stamp(shard) for shard in checkpoint.shards}
-    versions = [metadata.version(package) for package in ("fp4mix", "transformers")]
+    versions = [_CACHE_VERSION, *map(metadata.version, ("fp4mix", "transformers"))]
     described = json.dumps([checkpoint.store.label, stamps, checkpoint.config, versions, chunks.shape])
     return hashlib.sha256(described.encode() + chunks.tobytes()).hexdigest()[:32]
 
