@@ -20,7 +20,7 @@ configs:
 LOAD = """
 import sys
 import datasets
-from fp4mix.calibration.samples import load_samples
+from fp4mix.calibration.data.samples import load_samples
 from fp4mix.checkpoint.source import open_store
 from fp4mix.errors import InputError
 from fp4mix.recipes.schema import CalibrationSettings

@@ -281,7 +281,7 @@ def test_a_read_only_install_on_the_plainest_cpu_gives_the_same_bytes(tmp_path):
     for package in ("fp4mix", "tests"):
         shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("__pycache__"))
     # A file in a folder's place stops root too, which permissions would not.
-    blocked = tmp_path / "fp4mix/quantize/__pycache__"
+    blocked = tmp_path / "fp4mix/quantize/kernels/__pycache__"
     blocked.touch()
     no_cache = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     plainest = no_cache | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "PYTHONPATH": str(tmp_path)}
