@@ -20,6 +20,7 @@ from tests.support.damage import edit_tensors, remove, replace, set_byte, unhash
 from tests.support.exports import as_flags, contents, write_recipe, write_samples
 from tests.support.modelopt_exports import LIGHTNING, modelopt_checkpoint
 from tests.support.plain_eval import cut, plain_figures
+from tests.support.real_models import SMOLLM2, SMOLLM2_COMMIT
 from tests.support.tiny_models import KINDS
 
 TEXT = "\n".join(topics[key] for key in ("execmodel", "objects", "types"))
@@ -129,13 +130,13 @@ def test_modelopts_checkpoints_are_scored(tiny, tmp_path, options, kind, preset,
 def test_smollm2(tmp_path):
     from fp4mix.checkpoint.source import open_store
 
-    model_id, out = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "out"
-    export_model(model_id, out, rounding="max")
-    assert verify_checkpoint(out, model_id).problems == []
+    out = tmp_path / "out"
+    export_model(SMOLLM2, out, revision=SMOLLM2_COMMIT, rounding="max")
+    assert verify_checkpoint(out, SMOLLM2).problems == []
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    source = open_store(model_id).path("tokenizer.json").parent
+    source = open_store(SMOLLM2, SMOLLM2_COMMIT).path("tokenizer.json").parent
     expected = plain_figures(source, out, cut(source, TEXT, 2, 512))
-    quality = evaluate_checkpoint(out, model_id, text=tmp_path / "text.txt", chunks=2).quality
+    quality = evaluate_checkpoint(out, SMOLLM2, text=tmp_path / "text.txt", chunks=2).quality
     assert figures_of(quality, expected) == pytest.approx(expected, rel=0.005)
 
 

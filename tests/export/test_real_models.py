@@ -3,6 +3,7 @@
 import pytest
 
 from fp4mix.cli import run
+from tests.support.real_models import SMOLLM2, SMOLLM2_COMMIT
 
 pytestmark = pytest.mark.slow
 
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "flags"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--samples", "2", "--seq-len", "256"]),
+        (SMOLLM2, ["--revision", SMOLLM2_COMMIT, "--samples", "2", "--seq-len", "256"]),
         ("ibm-granite/granite-3.1-1b-a400m-instruct", ["--rounding", "max"]),
     ],
 )
