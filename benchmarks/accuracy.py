@@ -19,19 +19,15 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
-from huggingface_hub import snapshot_download
 from measure import measure
 from tokenizers import Tokenizer
+from trained_models import download
 
 import fp4mix
 from fp4mix.calibration.data.samples import load_samples
 from fp4mix.models.source import open_source
 from fp4mix.recipes.loading import load_recipe
 
-MODELS = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
-}
 FP4MIX = [sys.executable, "-m", "fp4mix"]
 PEERS = Path(__file__).with_name("accuracy_peers.py")
 NARROW_TOPICS = ("execmodel", "objects", "naming", "exceptions", "types", "import")
@@ -88,12 +84,9 @@ class Benchmark:
         self.our_folder = self.folder / f"fp4mix-{code_hash()}"
         self.our_folder.mkdir(parents=True, exist_ok=True)
 
-    def source(self, model):
-        return snapshot_download(MODELS[model], allow_patterns=["*.json", "*.safetensors", "merges.txt"])
-
     def samples(self, data):
         """SmolLM2's calibration set as ids, so that every tool gets the same."""
-        source = self.source("smollm2")
+        source = download("smollm2")
         if data == "narrow":
             text = re.sub(" +", " ", "\n\n".join(topics[name] for name in NARROW_TOPICS))
             ids = Tokenizer.from_file(f"{source}/tokenizer.json").encode(text).ids
@@ -118,7 +111,7 @@ class Benchmark:
         return path
 
     def command(self, export, output):
-        source, method = self.source(export.model), export.method
+        source, method = download(export.model), export.method
         if method in THEIRS:
             python = sys.executable if "modelopt" in method else self.arguments.llm_compressor_python
             return [python, PEERS, method, source, self.samples(export.data), output]
@@ -142,7 +135,7 @@ class Benchmark:
                 output = in_modelopt_layout(output, self.output(Export(export.model, "max")))
             flags = [
                 "--source",
-                self.source(export.model),
+                download(export.model),
                 "--text",
                 self.text(text),
                 "--chunks",

@@ -16,8 +16,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from measure import measure, processor
 from safetensors import safe_open
+from trained_models import download
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TIMES_FASTER, SHARE_OF_MEMORY = 10, 0.25
 
 
@@ -46,10 +46,10 @@ def run(name, command, output, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("source", nargs="?", default=GRANITE, help="a folder or a Hub id")
+    parser.add_argument("source", nargs="?", help="a folder or a Hub id; by default Granite")
     parser.add_argument("--work", help="the folder to write in; by default the temporary one")
     arguments = parser.parse_args()
-    source = arguments.source
+    source = arguments.source or download("granite")
     if not os.path.isdir(source):
         source = snapshot_download(source, allow_patterns=["*.safetensors", "*.json", "*.txt"])
 

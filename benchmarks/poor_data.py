@@ -11,12 +11,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
+from trained_models import download
 
 import fp4mix
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAD = 2
 
 
@@ -43,7 +42,7 @@ def main():
     parser.add_argument("--wikitext", type=Path, required=True, help="WikiText-2's raw test split")
     parser.add_argument("--chunks", type=int, default=8)
     arguments, missed = parser.parse_args(), []
-    source = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
+    source = download("smollm2")
     with tempfile.TemporaryDirectory() as folder:
         output, data, cache = (Path(folder, name) for name in ("out", "data.jsonl", "cache"))
 

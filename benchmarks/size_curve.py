@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import yaml
+from trained_models import download
 
 import fp4mix
 from fp4mix.inputs import parse_size
@@ -79,13 +80,15 @@ def parse_arguments(words=None):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--source", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--source", help="A folder or a Hub id. Default: SmolLM2.")
     parser.add_argument("--budgets", nargs="+", default=["128MB", "140MB", "152MB"], help="In rising order.")
     parser.add_argument("--text", help="Default: the text of `fp4mix eval`.")
     parser.add_argument("--rounding", default="search")
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--chunks", type=int, default=8)
-    return parser.parse_args(words)
+    arguments = parser.parse_args(words)
+    arguments.source = arguments.source or download("smollm2")
+    return arguments
 
 
 def main():
