@@ -5,6 +5,7 @@ defaults:
   eval: {text: ../LICENSE, chunks: 4}
 jobs:
   - source: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
     recipe: [mlp-nvfp4, all-nvfp4.yaml]
     output: out/smollm2-{recipe}
     # upload: YOUR_NAME/{model}-{recipe}

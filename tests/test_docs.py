@@ -15,6 +15,7 @@ from fp4mix.cli import app, run
 from fp4mix.recipes.loading import load_recipe
 from tests.support.gguf_samples import export_file, write_recipe
 from tests.support.hub_server import TOKEN
+from tests.support.real_models import SMOLLM2, SMOLLM2_COMMIT
 
 ROOT = Path(__file__).parent.parent
 PAGES = {
@@ -23,7 +24,7 @@ PAGES = {
 }
 COMMANDS = typer.main.get_command(app).commands
 STAND_INS = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
+    SMOLLM2: "llama",
     "nvidia/NVIDIA-Nemotron-3.5-Bolt-74B-A9B-BF16": "bolt",
 }
 # These follow the manual's own flags, and the last of a flag counts.
@@ -49,6 +50,8 @@ def users_folder(tiny, hub, tmp_path, monkeypatch):
     """Works in a folder with the files that the manual takes its reader to have, logged in to the Hub."""
     for repo_id, kind in STAND_INS.items():
         hub.publish(repo_id, tiny(kind))
+    pinned = hub.repos[SMOLLM2]
+    pinned.commits[SMOLLM2_COMMIT] = pinned.commits[pinned.head]
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.chdir(tmp_path)
 

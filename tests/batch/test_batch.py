@@ -16,7 +16,7 @@ from fp4mix.cli import run
 from fp4mix.export.stage import Run
 from tests.support.exports import contents, write_recipe, write_samples
 from tests.support.hub_server import READ_TOKEN, is_large
-from tests.support.real_models import SMOLLM2, SMOLLM2_COMMIT
+from tests.support.real_models import SMOLLM2
 
 ROOT = Path(__file__).parents[2]
 EVAL = {"text": str(ROOT / "LICENSE"), "chunks": 2, "chunk_tokens": 32}
@@ -317,7 +317,7 @@ def test_the_example_makes_two_variants_of_smollm2(tmp_path):
     shutil.copy(ROOT / "LICENSE", tmp_path)
     listed = yaml.safe_load((examples / "smollm2.yaml").read_text())
     # As written, it takes five minutes.
-    listed["defaults"] |= {"rounding": "search", "revision": SMOLLM2_COMMIT}
+    listed["defaults"]["rounding"] = "search"
     listed["defaults"]["eval"] |= {"chunks": 1, "cache": "cache"}
     # A planted fault: the search for scales does nothing, which costs 15%.
     listed["jobs"].append(listed["jobs"][0] | {"recipe": "mlp-nvfp4", "rounding": "max", "output": "faulty"})

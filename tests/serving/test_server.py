@@ -21,6 +21,7 @@ from fp4mix import cli
 from fp4mix.output.manifest import read_manifest
 from tests.serving.engine import TIMEOUT_SECONDS
 from tests.serving.test_parser import TOOLS
+from tests.support.real_models import SMOLLM2, SMOLLM2_COMMIT
 from tests.support.tiny_models import build
 from tests.support.tiny_tokenizer import make_tokenizer
 
@@ -167,7 +168,7 @@ def test_an_image_reaches_the_language_model(bolt):
 
 def test_the_readmes_export_verifies_and_knows_a_fact(tmp_path):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    [flags] = re.findall(r"fp4mix export HuggingFaceTB/SmolLM2-135M-Instruct out/(.*)", readme)
+    [flags] = re.findall(rf"fp4mix export {SMOLLM2} --revision {SMOLLM2_COMMIT} out/(.*)", readme)
     source, out = os.environ["FP4MIX_SMOLLM2"], tmp_path / "out"
     command = export_and_read_the_last_line(source, out, flags)
     assert read_manifest(out).variants[0].recipe["rounding"] == "gptq"
