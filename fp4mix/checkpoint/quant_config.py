@@ -20,6 +20,7 @@ _REMEDY = "Restore the file, or export again."
 _RENAMES = (
     (re.compile(r"^((?:language_model\.)?)backbone\b"), r"\1model"),
     (re.compile(r"^model\.language_model\."), "language_model.model."),
+    (re.compile(r"^layers\."), "model.layers."),
 )
 
 

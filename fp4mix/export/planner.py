@@ -62,8 +62,7 @@ def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
         )
     if model.cannot_run:
         notes.append(
-            f"The weights are rounded without data ({plan.rounding.name}), since {model.cannot_run}. "
-            "This architecture has not been tried in vLLM."
+            f"The weights are rounded without data ({plan.rounding.name}), since {model.cannot_run}."
         )
     if not plan.calibrated and (options.calib or options.samples or options.seq_len):
         notes.append(

@@ -80,7 +80,7 @@ class _Encoder:
         return [partial(self._encode_run, *run, amax) for run in runs]
 
     def _copy(self, weight: Weight, start: int, stop: int) -> list[Piece]:
-        rows = self._model.read(weight, start, stop)
+        rows = self._model.read_stored(weight, start, stop)
         if weight.must_be_finite and weight.dtype in QUANTIZABLE_DTYPES:
             finite_magnitude(weight, rows)
         return [Piece(weight.name, start, stop - start, {"weight": rows})]

@@ -11,8 +11,9 @@ from fp4mix.checkpoint.gguf import GgufFile
 from fp4mix.checkpoint.gguf_source import GgufCheckpoint
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES
 from fp4mix.errors import InputError
-from fp4mix.models.families.base import NOT_LINEAR
+from fp4mix.models.families.declared import GEMMA4_MOE
 from fp4mix.models.model import Model
+from fp4mix.models.roles import NOT_LINEAR
 from fp4mix.models.weights import RowReader, Weight
 
 USE_CONVERTER = (
@@ -92,7 +93,7 @@ def gguf_architecture(model: Model) -> str:
     model_type = str(model.text_config.get("model_type"))
     if isinstance(model.checkpoint, GgufCheckpoint):
         return model_type
-    if model_type not in _ARCHITECTURES or model.cannot_run:
+    if model_type not in _ARCHITECTURES or model.family is GEMMA4_MOE:
         kind = f"this variant of {model_type!r}" if model_type in _ARCHITECTURES else repr(model_type)
         raise InputError(
             f"fp4mix writes GGUF metadata for Llama and for dense Gemma 4, and "

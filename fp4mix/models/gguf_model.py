@@ -14,7 +14,7 @@ from fp4mix.models.gguf import why_unquantized
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 
-_FAMILY = Family(name="gguf", model_types=(), roles=(), default_recipe="gguf-nvfp4")
+_FAMILY = Family(name="gguf", model_types=(), default_recipe="gguf-nvfp4")
 _EMBEDDINGS, _HEAD = "token_embd.weight", "output.weight"
 _MAX_LAYERS = 4096
 _IN_LAYER = re.compile(r"blk\.(\d{1,6})\.")
@@ -47,7 +47,7 @@ def describe_gguf(checkpoint: GgufCheckpoint) -> Model:
     embeddings = _EMBEDDINGS if _EMBEDDINGS in weights else None
     head = _HEAD if _HEAD in weights else embeddings
     reason = "a GGUF source has no config that transformers could build its layers from"
-    return Model(checkpoint, _FAMILY, checkpoint.config, "", count, weights, embeddings, head, reason)
+    return Model(checkpoint, _FAMILY, checkpoint.config, "blk.", count, weights, embeddings, head, reason)
 
 
 def _describe(tensor: TensorSpec) -> Iterator[Weight]:

@@ -80,9 +80,8 @@ class QuantizedModel:
     def modules(self) -> list[ServedModule]:
         """All that may be quantized, and whatever else is so on disk."""
         groups: dict[str, list[Weight]] = defaultdict(list)
-        family, config = self.model.family, self.model.text_config
         for weight in self.model.weights.values():
-            if not (weight.protected or family.never_runs(config, weight)):
+            if not (weight.protected or self.model.never_runs(weight)):
                 groups[weight.group].append(weight)
             elif weight.name in self.checkpoint.parts:
                 routed = _ROUTED.fullmatch(weight.module)
@@ -94,7 +93,8 @@ class QuantizedModel:
         shards = [] if is_routed or len(weights) == 1 else [weight.module for weight in weights]
         module = ServedModule(name if is_routed or shards else weights[0].module, weights)
         try:
-            return replace(module, algorithm=self.config.algorithm_of(module.name, shards))
+            key = self.model.family.key
+            return replace(module, algorithm=self.config.algorithm_of(key(module.name), [*map(key, shards)]))
         except ValueError as error:
             return replace(module, conflict=str(error))
 
@@ -151,12 +151,10 @@ class QuantizedModel:
     @cached_property
     def cache_scales(self) -> dict[int, tuple[str, str]]:
         """For each attention layer the names of its key and value scales, which may be missing."""
-        names = {}
-        for weight in self.model.weights.values():
-            if weight.layer is not None and weight.name.endswith(".o_proj.weight"):
-                attention = weight.module.removesuffix(".o_proj")
-                names[weight.layer] = (self._cache_scale(attention, "k"), self._cache_scale(attention, "v"))
-        return names
+        return {
+            layer: (self._cache_scale(attention, "k"), self._cache_scale(attention, "v"))
+            for layer, attention in self.model.cached_attention.items()
+        }
 
     def _cache_scale(self, attention: str, kind: str) -> str:
         names = [f"{attention}.{holder}{kind}_scale" for holder in (f"{kind}_proj.", "attn.", "")]

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from fp4mix.models.families import gemma4, nemotron_h, unknown
+from fp4mix.models.config import ties_head
+from fp4mix.models.families import nemotron_h
 from fp4mix.models.families.base import Config
+from fp4mix.models.families.declared import GEMMA4, MOE, NEMOTRON_H
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 
@@ -52,7 +54,7 @@ def missing_tensors(model: Model) -> list[str]:
 
 def misfits(model: Model) -> list[str]:
     """A sentence for each tensor whose shape, or whose presence, contradicts the config."""
-    if model.family is unknown.FAMILY:
+    if not model.family.has_shapes:
         return []
     faults, implied = [], set()
     for _, shape, weight in _pair_up(model):
@@ -67,7 +69,9 @@ def misfits(model: Model) -> list[str]:
     return faults + [
         f"{weight.name} has no place in the model that the config describes."
         for name, weight in model.weights.items()
-        if not (name in implied or weight.protected or model.family.never_runs(model.text_config, weight))
+        if not (
+            name in implied or weight.protected or weight.component == "draft" or model.never_runs(weight)
+        )
     ]
 
 
@@ -88,17 +92,17 @@ def _pair_up(model: Model) -> Iterator[tuple[str, tuple[float, ...], Weight | No
 
 def _implied(model: Model) -> Iterator[tuple[str, tuple[float, ...]]]:
     config, family = model.text_config, model.family
-    blocks = nemotron_h.describe_layers(config) if family is nemotron_h.FAMILY else []
-    if family is not unknown.FAMILY:
+    blocks = nemotron_h.describe_layers(config) if family is NEMOTRON_H else []
+    if family.has_shapes:
         yield from _outside_layers(model).items()
     for layer in sorted(layer for layer, weights in model.layers.items() if layer is not None and weights):
-        if family is unknown.FAMILY:
+        if not family.has_shapes:
             yield from _like_the_other_experts(model, layer).items()
             continue
         if blocks:
             shapes = _nemotron_layer(model, layer, *blocks[layer])
         else:
-            shapes = _gemma4_layer(config, layer) if family is gemma4.FAMILY else _llama_layer(model, layer)
+            shapes = _gemma4_layer(config, layer) if family is GEMMA4 else _llama_layer(model, layer)
         yield from _below(model.layer_prefix(layer), shapes).items()
 
 
@@ -130,7 +134,8 @@ def _expert_count(model: Model, layer: int, config: Config) -> int:
     if 0 <= (count := _size(config, *_EXPERT_COUNTS)) <= _MOST_EXPERTS:
         return int(count)
     weights = model.layers[layer]
-    counts = [weight.rows for weight in weights if weight.component == "router"]
+    routers = (weight for weight in weights if weight.module.endswith((".gate", ".router", ".router.layer")))
+    counts = [router.rows for router in routers if router.columns == config.get("hidden_size")]
     counts += [weight.expert + 1 for weight in weights if weight.expert is not None]
     return min(max(counts, default=0), _MOST_EXPERTS)
 
@@ -153,21 +158,21 @@ def _attention(config: Config, head: float, qkv_bias: object = False, output_bia
 def _outside_layers(model: Model) -> Shapes:
     config, family = model.text_config, model.family
     hidden, vocabulary = _size(config, "hidden_size"), _size(config, "vocab_size")
-    shapes = _norms(hidden, family.final_norm)
-    if family is gemma4.FAMILY and (extra := _size(config, "hidden_size_per_layer_input")):
+    norm, embeddings = ("norm_f", "embeddings") if family is NEMOTRON_H else ("norm", "embed_tokens")
+    shapes = _norms(hidden, norm)
+    if family is GEMMA4 and (extra := _size(config, "hidden_size_per_layer_input")):
         width = extra * model.layer_count
         shapes |= _linear("embed_tokens_per_layer", _size(config, "vocab_size_per_layer_input"), width)
         shapes |= _linear("per_layer_model_projection", width, hidden)
         shapes |= _norms(extra, "per_layer_projection_norm")
-    shapes = _below(model.prefix, shapes)
-    shapes[model.embeddings or f"{model.prefix}{family.embeddings[0]}.weight"] = (vocabulary, hidden)
-    is_tied = model.checkpoint.config.get("tie_word_embeddings", family.ties_by_default)
-    if not config.get("tie_word_embeddings", is_tied):
-        heads = (weight.name for weight in model.layers[None] if weight.component == "lm_head")
-        shapes[next((name for name in heads if name.endswith(".weight")), "lm_head.weight")] = (
-            vocabulary,
-            hidden,
-        )
+    # The layers may be a level deeper than these.
+    beside = model.embeddings and model.embeddings[: model.embeddings.rfind(".", 0, -len(".weight")) + 1]
+    shapes = _below(beside or model.prefix, shapes)
+    shapes[model.embeddings or f"{model.prefix}{embeddings}.weight"] = (vocabulary, hidden)
+    heads = (weight.name for weight in model.layers[None] if weight.component == "lm_head")
+    head = next((name for name in heads if name.endswith(".weight")), None)
+    if not ties_head(model.checkpoint.config, config, family.ties_by_default, head is not None):
+        shapes[head or "lm_head.weight"] = (vocabulary, hidden)
     return shapes
 
 
@@ -185,7 +190,7 @@ def _llama_layer(model: Model, layer: int) -> Shapes:
     if kind.startswith("qwen3"):
         attention |= _norms(head, "q_norm", "k_norm")
     shapes = _norms(hidden, "input_layernorm", "post_attention_layernorm") | _below("self_attn.", attention)
-    count = _expert_count(model, layer, config) if model.family.stacks else 0
+    count = _expert_count(model, layer, config) if model.family is MOE else 0
     dense_layers = config.get("mlp_only_layers")
     is_dense = isinstance(dense_layers, list) and layer in dense_layers
     if is_dense or not count or (layer + 1) % max(1, _size(config, "decoder_sparse_step", default=1)):
@@ -266,7 +271,12 @@ def _like_the_other_experts(model: Model, layer: int) -> Shapes:
         if weight.expert is not None:
             groups[weight.group][weight.name.removeprefix(f"{weight.group}.{weight.expert}.")] = weight.shape
     count = _expert_count(model, layer, model.text_config)
+    stacked = {weight.group for weight in model.layers[layer] if weight.name != weight.tensor}
     shapes: Shapes = {}
     for group, expert in groups.items():
+        # A missing stack takes a matrix from every expert at once.
+        if group in stacked:
+            expert.setdefault("up_proj.weight", (math.nan, math.nan))
+            expert.setdefault("down_proj.weight", (math.nan, math.nan))
         shapes |= _below(group.removesuffix("experts"), _experts(count, expert))
     return shapes

@@ -14,8 +14,9 @@ from fp4mix.checkpoint.gguf_source import holds_only_gguf, open_gguf_checkpoint,
 from fp4mix.checkpoint.source import NUMBERED_SHARD, SINGLE_SHARD_NAME, open_checkpoint, open_store
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.errors import InputError
-from fp4mix.models.describe import FAMILIES, MERGE_ADAPTER, describe_model
+from fp4mix.models.describe import MERGE_ADAPTER, describe_model
 from fp4mix.models.families.base import Config
+from fp4mix.models.families.declared import FAMILIES
 from fp4mix.models.gguf_model import describe_gguf
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
@@ -55,7 +56,8 @@ _HEAD, _EMBEDDINGS = "lm_head.weight", "model.embed_tokens.weight"
 
 
 def _is_known(config: object) -> bool:
-    return isinstance(config, Mapping) and any(config.get("model_type") in f.model_types for f in FAMILIES)
+    known = [name for family in FAMILIES if family.has_shapes for name in family.model_types]
+    return isinstance(config, Mapping) and config.get("model_type") in known
 
 
 def true_names(config: Config, stored: Collection[str]) -> dict[str, str]:

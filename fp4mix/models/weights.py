@@ -28,6 +28,8 @@ class Weight:
     # The source tensor that holds it, and the row of that tensor where it starts.
     tensor: str
     first_row: int = 0
+    # Whether that tensor is [experts, inputs, outputs]. `first_row` counts as if it were not.
+    turned: bool = False
     component: str = "other"
     layer: int | None = None
     expert: int | None = None
@@ -40,6 +42,8 @@ class Weight:
     split: Split | None = None
     # Further module names that a recipe may use for it.
     aliases: tuple[str, ...] = ()
+    # Whether only a rule that names it reaches it, and no mere wildcard.
+    on_request: bool = False
 
     @property
     def module(self) -> str:
@@ -64,7 +68,7 @@ class Weight:
     @property
     def must_be_finite(self) -> bool:
         """Towers keep limits, which may be infinite, and of unknown tensors nothing can be said."""
-        return self.component not in ("vision", "other")
+        return self.component not in ("vision", "audio", "other")
 
 
 # Gives the rows from `start` to `stop` of a weight: the source's, or an export's decoded.

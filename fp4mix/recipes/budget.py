@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import get_args
 
 from fp4mix.errors import InputError
 from fp4mix.inputs import format_size
@@ -15,7 +16,7 @@ from fp4mix.models.weights import Weight
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.recipes.matching import match_rules
 from fp4mix.recipes.planning import plan_entry, why_unfit
-from fp4mix.recipes.schema import KEEP, Recipe, Rule
+from fp4mix.recipes.schema import KEEP, Component, Recipe, Rule
 
 _FOUR_BITS, _EIGHT_BITS = "nvfp4-w4a16", "fp8"
 # What a rule's own format stands in for.
@@ -50,9 +51,15 @@ class Group:
 def open_groups(model: Model, recipe: Recipe) -> list[Group]:
     """The groups that can be quantized and of which no `bf16` rule holds a part."""
     # A last rule claims the rest, which leaves out of the matches just what is to be kept.
-    rest = Rule(match=("*",), format="", optional=True)
+    running = tuple(name for name in get_args(Component) if name != "draft")
+    rest = Rule(component=running, format="", optional=True)
     extended = recipe.model_copy(update={"rules": (*recipe.rules, rest)})
     ruled = match_rules(model.weights.values(), extended, model.layer_count).formats
+    if draft := next((name for name in ruled if model.weights[name].component == "draft"), None):
+        raise InputError(
+            f"The recipe {recipe.name} quantizes {draft}, and a target size cannot weigh draft layers, which "
+            "are outside the forward pass. Remove that rule, or the size."
+        )
     members = defaultdict(list)
     for weight in model.weights.values():
         if not weight.protected:
@@ -74,7 +81,7 @@ def open_groups(model: Model, recipe: Recipe) -> list[Group]:
 def _fitting_formats(model: Model, weights: Sequence[Weight], asked: set[str]) -> list[str]:
     swaps = {usual: name for name, usual in _REPLACES.items() if name in asked}
     names = [swaps.get(usual, usual) for usual in (_FOUR_BITS, _EIGHT_BITS)]
-    if any(model.family.never_runs(model.text_config, weight) for weight in weights):
+    if any(model.never_runs(weight) for weight in weights):
         # Calibration would find no input scale for it.
         names = [_FOUR_BITS, "fp8-dynamic"]
     return [name for name in names if not any(why_unfit(weight, VLLM_FORMATS[name]) for weight in weights)]
@@ -106,7 +113,7 @@ def _patterns(model: Model, group: Group) -> tuple[str, ...]:
     modules = {weight.module if weight.expert is None else weight.group for weight in group.weights}
     if layer is not None:
         start = model.layer_prefix(layer)
-        modules = {f"{model.prefix}layers.*.{module.removeprefix(start)}" for module in modules}
+        modules = {f"{model.stack}*.{module.removeprefix(start)}" for module in modules}
     return tuple(sorted(re.sub(r"[^\w.*-]", "?", module) for module in modules))
 
 

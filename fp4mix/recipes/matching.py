@@ -5,16 +5,20 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from fp4mix.errors import InputError
-from fp4mix.models.families.base import NOT_LINEAR
-from fp4mix.models.families.unknown import UNKNOWN_STACK
+from fp4mix.models.roles import NOT_LINEAR
+from fp4mix.models.stacks import UNSPLIT_STACKS
 from fp4mix.models.weights import Weight
 from fp4mix.recipes.layers import parse_layers, parse_spans
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
+
+ASK_FOR_DRAFTS = "only a rule with `component: draft` quantizes draft layers"
+_ASK_BY_NAME = "wildcards leave linear and latent attention alone, so name the `component` or the module"
+_PASSED_OVER = (ASK_FOR_DRAFTS, _ASK_BY_NAME)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Matches:
 def match_rules(weights: Collection[Weight], recipe: Recipe, layer_count: int) -> Matches:
     """The first rule that holds wins. A rule that has no effect is refused, unless it is optional."""
     formats: dict[str, str] = {}
-    spared: list[Weight] = []
+    spared: dict[str, Weight] = {}
     notes: list[str] = []
     unclaimed = list(weights)
     for number, rule in enumerate(recipe.rules, 1):
@@ -36,19 +40,23 @@ def match_rules(weights: Collection[Weight], recipe: Recipe, layer_count: int) -
         layers = {layer for layer in (None, *range(layer_count)) if rule.holds_for(layer, layer_count)}
         claimed = [weight for weight in unclaimed if weight.layer in layers and _selects(rule, weight)]
         if rule.format != KEEP:
-            _refuse_unknown_stacks(label, claimed)
+            claimed = [_as_seen_by(rule, weight) for weight in claimed]
+            _refuse_unsplit_stacks(label, claimed)
             formats |= {weight.name: rule.format for weight in claimed if not weight.protected}
-            spared += [weight for weight in claimed if weight.protected]
-        if not rule.optional:
+            spared |= {weight.name: weight for weight in claimed if weight.protected}
+        # What counts as `other` shrinks as fp4mix learns, which must not break a stored rule that keeps it.
+        if not rule.optional and (rule.format, rule.component) != (KEEP, ("other",)):
             _require_effect(label, rule, weights, claimed)
             if idle := _idle_parts(rule, claimed, layer_count):
                 notes.append(
                     f"{label} has no effect on {', '.join(idle)}: its other selectors or an earlier rule "
                     "leave no module there. Correct it, or add `optional: true`."
                 )
-        names = {weight.name for weight in claimed}
+        # What a wildcard passed over is left for a later rule that names it.
+        names = {weight.name for weight in claimed if weight.protected not in _PASSED_OVER}
         unclaimed = [weight for weight in unclaimed if weight.name not in names]
-    return Matches(formats, (*notes, *_describe_spared(spared)))
+    left = [weight for name, weight in spared.items() if name not in formats]
+    return Matches(formats, (*notes, *_describe_spared(left)))
 
 
 def _names(weight: Weight) -> tuple[str, ...]:
@@ -62,13 +70,24 @@ def _selects(rule: Rule, weight: Weight) -> bool:
     return not rule.match or any(rule.selects(name, weight.component) for name in _names(weight))
 
 
-def _refuse_unknown_stacks(label: str, claimed: list[Weight]) -> None:
+def _as_seen_by(rule: Rule, weight: Weight) -> Weight:
+    """Protected, if it is quantized only on request and the rule does not name it."""
+    if not weight.on_request or weight.protected or rule.component:
+        return weight
+    if weight.component == "draft":
+        return replace(weight, protected=ASK_FOR_DRAFTS)
+    patterns = (pattern for pattern in rule.match if fnmatchcase(weight.module, pattern))
+    spelt = {word for pattern in patterns for word in re.findall(r"[A-Za-z]\w*", pattern)}
+    below_layer = re.split(r"\.\d+\.", weight.module, maxsplit=1)[-1].split(".")
+    return weight if spelt.intersection(below_layer) else replace(weight, protected=_ASK_BY_NAME)
+
+
+def _refuse_unsplit_stacks(label: str, claimed: list[Weight]) -> None:
     for weight in claimed:
-        if weight.protected == UNKNOWN_STACK and len(weight.shape) >= 2 and "bias" not in weight.name:
+        if weight.protected in UNSPLIT_STACKS:
             raise InputError(
-                f"{label} reaches {weight.name}, and {UNKNOWN_STACK}. Add a model family for it "
-                "(docs/architecture.md), or keep the experts with a first rule `component: experts`, "
-                "`format: bf16`."
+                f"{label} reaches {weight.name}, and {weight.protected}. Keep the experts with a first rule "
+                "`component: experts`, `format: bf16`."
             )
 
 
@@ -85,9 +104,10 @@ def _require_effect(label: str, rule: Rule, weights: Collection[Weight], claimed
             reason = f"it selects no module. This model's components are {present}"
         raise InputError(f"{label} has no effect: {reason}. {remedy}")
     if rule.format != KEEP and all(weight.protected for weight in claimed):
+        largest = max(claimed, key=lambda weight: weight.parameters)
         raise InputError(
-            f"{label} reaches only what must stay as it is, such as {claimed[0].name}: "
-            f"{claimed[0].protected}. {remedy}"
+            f"{label} reaches only what must stay as it is, such as {largest.name}: "
+            f"{largest.protected}. {remedy}"
         )
 
 

@@ -12,7 +12,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -20,6 +20,7 @@ from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.rounding import Method
+from fp4mix.recipes.matching import ASK_FOR_DRAFTS
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
 
 _ROUNDINGS: dict[str, Method] = {
@@ -191,7 +192,7 @@ def _formats(entries: Sequence[_Entry], model: Model) -> tuple[dict[Weight, str]
 def _matrices(model: Model) -> Iterator[Weight]:
     for weight in model.weights.values():
         if len(weight.shape) == 2 and weight.name.endswith(".weight") and weight.component != "router":
-            yield weight
+            yield replace(weight, protected=ASK_FOR_DRAFTS) if weight.component == "draft" else weight
     if not any(weight.component == "lm_head" for weight in model.weights.values()):
         tied = "the head is tied to the embeddings"
         yield Weight("lm_head.weight", "BF16", (), "", component="lm_head", protected=tied)
@@ -201,7 +202,7 @@ def _cache_kind(entries: Sequence[_Entry], model: Model) -> str:
     attentions = [weight for weight in model.weights.values() if weight.component == "attention"]
     kinds: dict[str, str] = {}
     for module in dict.fromkeys(
-        weight.module.rpartition(".")[0] for weight in attentions if not weight.protected
+        weight.module.rpartition(".")[0] for weight in attentions if weight.split == "columns"
     ):
         for quantizer in ("k_bmm", "v_bmm", "q_bmm", "p_bmm", "softmax"):
             kind, pattern = _setting(entries, module, f"{quantizer}_quantizer", None)

@@ -78,6 +78,11 @@ class Plan:
         return ROUNDINGS[self.recipe.rounding or "gptq"]
 
     @cached_property
+    def has_fp8_cache(self) -> bool:
+        attends = any(weight.component == "attention" for weight in self.model.weights.values())
+        return attends and self.recipe.kv_cache == "fp8"
+
+    @cached_property
     def stages(self) -> list[Stage]:
         layers: dict[int | None, list[Entry]] = defaultdict(list)
         last: list[Entry] = []

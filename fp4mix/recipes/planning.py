@@ -7,6 +7,8 @@ from functools import cache
 
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.errors import InputError
+from fp4mix.models.config import splits_over
+from fp4mix.models.families.declared import UNKNOWN
 from fp4mix.models.model import Model
 from fp4mix.models.shapes import misfits
 from fp4mix.models.weights import Weight
@@ -50,8 +52,25 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
         calibrated=static or bool(kv_scales) or ROUNDINGS[recipe.rounding or "gptq"].needs_data,
         kv_scales=kv_scales,
         tensor_parallel=_tensor_parallel_sizes(model, entries.values()),
-        notes=matches.notes,
+        notes=(*matches.notes, *_assumptions(model, recipe, quantized)),
     )
+
+
+def _assumptions(model: Model, recipe: Recipe, quantized: Collection[Entry]) -> Iterator[str]:
+    if model.family is UNKNOWN:
+        weights = (entry.weight for entry in quantized)
+        joined = {weight.fused.rpartition(".")[2] for weight in weights if weight.fused != weight.module}
+        yield (
+            f"fp4mix has no facts from vLLM on model_type {model.text_config.get('model_type')!r}. It "
+            "assumes that vLLM takes these modules quantized, under the checkpoint's names, and fuses "
+            + (f"only {' and '.join(sorted(joined))}." if joined else "none of them.")
+        )
+    attending = {weight.layer for weight in model.weights.values() if weight.component == "attention"}
+    if recipe.kv_cache == "fp8" and attending - model.cached_attention.keys():
+        yield (
+            "The FP8 KV cache has the scale 1.0 where attention is latent or lacks k_proj and o_proj: vLLM "
+            "is not known to load scales there. `eval` leaves that cache unquantized."
+        )
 
 
 def plan_entry(model: Model, weight: Weight, number_format: Format | None) -> Entry:
@@ -104,6 +123,11 @@ def why_unfit(weight: Weight, number_format: Format) -> str | None:
 
 
 def _check_fit(entry: Entry) -> None:
+    if entry.weight.component == "draft" and INPUT_SCALE in entry.outputs:
+        raise InputError(
+            f"{entry.weight.name} cannot be {entry.format_name}: draft layers are outside the forward pass, "
+            "so calibration finds no input scale for them. Give them nvfp4-w4a16."
+        )
     if entry.format and (reason := why_unfit(entry.weight, entry.format)):
         raise InputError(
             f"{entry.weight.name} cannot be {entry.format.name}: {reason}. "
@@ -126,15 +150,13 @@ def _check_groups(weights: Collection[Weight], formats: Mapping[str, str]) -> No
 
 
 def _kv_scales(model: Model) -> dict[int, tuple[TensorSpec, TensorSpec]]:
-    scales = {}
-    for weight in model.weights.values():
-        if weight.layer is not None and weight.name.endswith(".o_proj.weight"):
-            attention = weight.module.removesuffix(".o_proj")
-            scales[weight.layer] = (
-                TensorSpec(f"{attention}.k_proj.k_scale", "F32", ()),
-                TensorSpec(f"{attention}.v_proj.v_scale", "F32", ()),
-            )
-    return scales
+    return {
+        layer: (
+            TensorSpec(f"{attention}.k_proj.k_scale", "F32", ()),
+            TensorSpec(f"{attention}.v_proj.v_scale", "F32", ()),
+        )
+        for layer, attention in model.cached_attention.items()
+    }
 
 
 def _tensor_parallel_sizes(model: Model, entries: Collection[Entry]) -> tuple[int, ...]:
@@ -147,5 +169,5 @@ def _tensor_parallel_sizes(model: Model, entries: Collection[Entry]) -> tuple[in
     return tuple(
         gpus
         for gpus in _TENSOR_PARALLEL_SIZES
-        if model.family.splits_over(model.text_config, gpus) and all(count % gpus == 0 for count in blocks)
+        if splits_over(model.text_config, gpus) and all(count % gpus == 0 for count in blocks)
     )

@@ -31,6 +31,7 @@ MAX_SEQ_LEN = 1_048_576
 
 Component = Literal[
     "attention",
+    "linear_attention",
     "mlp",
     "experts",
     "shared_experts",
@@ -42,6 +43,7 @@ Component = Literal[
     "per_layer",
     "norms",
     "vision",
+    "audio",
     "draft",
     "other",
 ]

@@ -62,7 +62,7 @@ def check_weights(
 def _is_spare(source: Model, weight: Weight) -> bool:
     """Whether the model runs without it, so that transformers may drop it."""
     is_tied_copy = weight.component == "lm_head" and weight.name != source.head
-    return is_tied_copy or weight.component == "draft" or source.family.never_runs(source.text_config, weight)
+    return is_tied_copy or weight.component == "draft" or source.never_runs(weight)
 
 
 def _compare_kept(model: Model, own: Weight, source: Model, weight: Weight) -> str | None:

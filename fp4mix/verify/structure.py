@@ -8,9 +8,10 @@ from dataclasses import replace
 from fp4mix.checkpoint.quant_config import HF_QUANT_CONFIG_NAME, MIXED, QuantConfig, served_name
 from fp4mix.checkpoint.source import CONFIG_NAME
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES
-from fp4mix.models.families import unknown
 from fp4mix.models.quantized import SCALE_PARTS, QuantizedModel
+from fp4mix.models.roles import UNKNOWN_MODULE
 from fp4mix.models.shapes import misfits, missing_tensors
+from fp4mix.models.stacks import UNSPLIT_STACKS
 from fp4mix.models.weights import Weight
 from fp4mix.quantize.grids import BLOCK
 from fp4mix.recipes.planning import why_unfit
@@ -27,7 +28,7 @@ def check_completeness(quantized: QuantizedModel, findings: Findings) -> None:
         module, _, part = name.rpartition(".")
         if part in SCALE_PARTS and f"{module}.weight" not in stored:
             findings.problems.append(f"{name} scales nothing: {module}.weight is missing.")
-    if model.family is unknown.FAMILY:
+    if not model.family.has_shapes:
         findings.warnings.append(
             f"fp4mix does not know all the tensors of model_type {model.text_config.get('model_type')!r}, so "
             "only --source or a manifest can show that none is missing."
@@ -70,21 +71,18 @@ def check_formats(quantized: QuantizedModel, findings: Findings) -> set[str]:
 def _is_never_quantized(quantized: QuantizedModel, weight: Weight) -> bool:
     """fp4mix protects more than this, for want of knowing how vLLM loads it."""
     model = quantized.model
-    if weight.component == "draft":
-        is_extra_layer = weight.name.startswith(f"{model.prefix}layers.")
-        return is_extra_layer and not model.text_config.get("num_nextn_predict_layers")
-    if weight.component in ("embeddings", "lm_head"):
+    if weight.component == "embeddings":
         return model.head == model.embeddings
-    return weight.component in ("router", "vision", "norms", "mamba")
+    return weight.protected not in (UNKNOWN_MODULE, *UNSPLIT_STACKS) and weight.component != "audio"
 
 
 def _check_listed(quantized: QuantizedModel, findings: Findings) -> None:
     """vLLM reads one key for a module, and ignores those that name none."""
-    config = quantized.config
-    modules = {served_name(module.name): module for module in quantized.modules}
+    config, key_of = quantized.config, quantized.model.family.key
+    modules = {served_name(key_of(module.name)): module for module in quantized.modules}
     for module in quantized.modules:
         if not module.name.endswith(".experts"):
-            modules |= {served_name(weight.module): module for weight in module.weights}
+            modules |= {served_name(key_of(weight.module)): module for weight in module.weights}
         if module.name.endswith(".lm_head"):
             modules["lm_head"] = module
     for key, algorithm in config.layers.items():

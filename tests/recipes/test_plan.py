@@ -155,8 +155,13 @@ def test_an_unknown_architecture_gets_a_data_free_export(tiny, tmp_path):
 def test_an_unknown_architecture_says_what_is_missing(tiny, tmp_path):
     with pytest.raises(InputError, match=r"needs calibration.*'novel'.*--rounding search"):
         plan_export(renamed(tiny("llama"), tmp_path / "a"), rounding="gptq")
+
+    def misname(tensors):
+        for name in [name for name in tensors if "put_linear" in name]:
+            tensors[name.replace("block_sparse_moe.", "mlp.experts.odd_")] = tensors.pop(name)
+
     with pytest.raises(InputError, match="stacked in a layout that fp4mix does not know"):
-        plan_export(renamed(tiny("granitemoe"), tmp_path / "b"))
+        plan_export(renamed(tiny("granitemoe", edit=misname), tmp_path / "b"))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from fp4mix.checkpoint.store import FolderStore
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.checkpoint.writer import FileLayout
 from fp4mix.export.targets.base import Target
-from fp4mix.models.families import nemotron_h
+from fp4mix.models.families.declared import NEMOTRON_H
+from fp4mix.models.stacks import UNSPLIT_STACKS
 from fp4mix.output.manifest import CARD_NAME, MANIFEST_NAME, SOURCE_CARD_NAME, UNHASHED_NAMES
 from fp4mix.output.serve_command import PARSER_FILE, serve_command
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
@@ -41,9 +42,7 @@ class VllmTarget(Target):
     def __init__(self, plan: Plan, shard_size: int) -> None:
         self.plan, self._shard_size = plan, shard_size
         choice = plan.recipe.reasoning_parser
-        self._adds_parser = choice == "ultra_v3" or (
-            choice == "auto" and plan.model.family is nemotron_h.FAMILY
-        )
+        self._adds_parser = choice == "ultra_v3" or (choice == "auto" and plan.model.family is NEMOTRON_H)
 
     @cached_property
     def _found(self) -> SideFiles:
@@ -148,7 +147,7 @@ def _quantized_layers(plan: Plan) -> dict[str, dict[str, Any]]:
             # vLLM runs a layer's routed experts as one module. TensorRT-LLM looks for their matrices' keys.
             whole = [] if entry.weight.expert is None else [entry.weight.group]
             for module in (*whole, entry.weight.module):
-                layers[module] = {"quant_algo": number_format.algorithm, **blocks}
+                layers[plan.model.family.key(module)] = {"quant_algo": number_format.algorithm, **blocks}
     return layers
 
 
@@ -158,7 +157,8 @@ def _ignored(plan: Plan) -> list[str]:
     Nothing else is named here: unlisted linears are unquantized anyway, and these names match as substrings.
     """
     kept = (entry.weight for entry in plan.entries.values() if not entry.format)
-    return list(dict.fromkeys(w.group for w in kept if w.expert is not None and not w.protected))
+    routed = (w for w in kept if w.protected in UNSPLIT_STACKS or (w.expert is not None and not w.protected))
+    return list(dict.fromkeys(weight.group for weight in routed))
 
 
 def without_origin_path(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -178,14 +178,14 @@ def build_configs(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
     embedded = {
         "quant_method": "modelopt",
         "quant_algo": "MIXED_PRECISION",
-        **({"kv_cache_scheme": _FP8_KV_SCHEME} if plan.kv_scales else {}),
+        **({"kv_cache_scheme": _FP8_KV_SCHEME} if plan.has_fp8_cache else {}),
         **makers,
         "ignore": ignored,
         "quantized_layers": layers,
     }
     separate = {
         "quant_algo": "MIXED_PRECISION",
-        "kv_cache_quant_algo": "FP8" if plan.kv_scales else None,
+        "kv_cache_quant_algo": "FP8" if plan.has_fp8_cache else None,
         "exclude_modules": ignored,
         "quantized_layers": layers,
     }

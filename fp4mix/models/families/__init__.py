@@ -1,1 +1,1 @@
-"""What each family of models declares: the roles of its tensors."""
+"""What the structure of a checkpoint cannot tell, declared for each family of models."""
