@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.weights import Weight, fused_amaxes
-from fp4mix.network.forward import Routing, run_layer
-from fp4mix.network.layers import Layer, RoutedStep, State, Step
+from fp4mix.network.forward import LayerPass, Routing
+from fp4mix.network.layers import START, Layer
+from fp4mix.network.layout import State
 from fp4mix.network.loader import Loader
 from fp4mix.network.stream import Batch, Stream
+from fp4mix.network.trace import RoutedStep
 from fp4mix.quantize.formats.base import Format
 from fp4mix.quantize.grids import scale_for
 from fp4mix.quantize.rounding import Rounding, round_rows
@@ -132,36 +135,31 @@ class _Probed(torch.autograd.Function):
         return input_gradient, None, None, None
 
 
-def linears_of(layer: Layer, loader: Loader) -> dict[Weight, nn.Linear]:
-    named = (pair for step in layer if isinstance(step, Step) for pair in (step.linears or {}).items())
-    return {loader.weight(name): linear for name, linear in named if linear is not None}
-
-
-def backward_layer(stream: Stream, gradient: Stream, layer: Layer, loader: Loader, losses: Losses) -> None:
+def backward_layer(stream: Stream, gradient: Stream, layer: Layer, losses: Losses) -> None:
     """Take `gradient` from the layer's output to its input, which `stream` holds. That is used up."""
-    # The routed experts need all the tokens at once, so the layer is cut before and after them.
-    parts = [list(steps) for _, steps in groupby(layer, lambda step: isinstance(step, Step) or id(step))]
-    inputs = [stream]
-    for part in parts[:-1]:
-        inputs.append(inputs[-1].copy())
-        run_layer(inputs[-1], part, loader)
-    for part in reversed(parts):
-        if isinstance(part[0], RoutedStep):
-            _through_experts(inputs[-1], gradient, part[0], loader, losses)
-        else:
-            _through_steps(inputs[-1], gradient, cast(list[Step], part), loader, losses)
-        inputs.pop().close()
+    # The routed experts need all the tokens at once, so the layer is cut there.
+    for start, stop in reversed(list(pairwise([START, *layer.routed_places, len(layer.steps)]))):
+        inputs = stream if start == START else stream.copy()
+        if start != START:
+            LayerPass(inputs, layer).run_experts(start)
+        _through_steps(inputs, gradient, layer, (start, stop), losses)
+        if start != START:
+            _through_experts(inputs, gradient, cast(RoutedStep, layer.steps[start]), layer.loader, losses)
+        inputs.close()
 
 
 def _through_steps(
-    stream: Stream, gradient: Stream, steps: list[Step], loader: Loader, losses: Losses
+    stream: Stream, gradient: Stream, layer: Layer, places: tuple[int, int], losses: Losses
 ) -> None:
-    def probed(weight: Weight, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        def forward(inputs: Tensor) -> Tensor:
-            outputs = _Probed.apply(inputs, weight, probes[weight], losses)
-            return outputs if bias is None else outputs + bias
+    probes: dict[Weight, FisherProbe] = {}
 
-        return forward
+    def multiply(samples: int, weight: Weight, inputs: Tensor) -> Tensor:
+        if weight not in probes:
+            probes[weight] = losses.probe(weight, layer.loader.held(weight))
+        by_sample = inputs.reshape(samples if inputs.ndim == 2 else len(inputs), -1, inputs.shape[-1])
+        return (
+            _Probed.apply(by_sample, weight, probes[weight], losses).reshape(*inputs.shape[:-1], -1).clone()
+        )
 
     def run(batch: Batch, gradients: State) -> None:
         shape = (batch.samples, batch.length)
@@ -171,18 +169,14 @@ def _through_steps(
         }
         state |= leaves
         with torch.enable_grad():
-            for step in steps:
-                step.run(state)
+            layer.run(state, *places, partial(multiply, batch.samples))
         later = {key: gradients.pop(key) for key in list(gradients)}
+        later = {key: rows for key, rows in later.items() if state[key].requires_grad}
         earlier = torch.autograd.grad(
             [state[key] for key in later], list(leaves.values()), list(later.values()), allow_unused=True
         )
         gradients.update({key: rows for key, rows in zip(leaves, earlier, strict=True) if rows is not None})
 
-    linears = linears_of(steps, loader)
-    probes = {weight: losses.probe(weight, linear.weight.detach()) for weight, linear in linears.items()}
-    for weight, linear in linears.items():
-        vars(linear)["forward"] = probed(weight, linear.bias)
     gradient.advance(run)
     losses.add_whole(probes)
     probes.clear()
@@ -194,8 +188,8 @@ def _through_experts(
     def multiply(weight: Weight, inputs: Tensor) -> Tensor:
         return _Probed.apply(inputs, weight, probes[weight], losses)
 
-    routing = Routing(stream, len(step.experts))
-    for key in ("expert_input", "shares"):
+    routing = Routing(stream, step)
+    for key in ("input", "shares"):
         gradient.create(key, like=stream.arrays[key])
     for number, expert in enumerate(step.experts):
         if not routing.counts[number]:
@@ -204,12 +198,12 @@ def _through_experts(
         for tokens, shares in routing.batches(number):
             # An expert's tokens pass as one sample. The vectors of different samples are independent, so
             # the terms that mix them have a mean of zero.
-            inputs = stream.arrays["expert_input"].take(tokens)[None].requires_grad_()
+            inputs = stream.arrays["input"].take(tokens)[None].requires_grad_()
             with torch.enable_grad():
                 _, outputs = step.run_expert(number, inputs, multiply)
             later = gradient.arrays["routed"].take(tokens)
             (earlier,) = torch.autograd.grad(outputs, inputs, (later * shares[:, None])[None])
-            gradient.arrays["expert_input"].add(tokens, earlier[0])
+            gradient.arrays["input"].add(tokens, earlier[0])
             own_place = stream.arrays["chosen"].take(tokens) == number
             of_share = (later * outputs[0]).sum(1, keepdim=True)
             gradient.arrays["shares"].add(tokens, own_place * of_share.to(shares.dtype))
@@ -218,7 +212,7 @@ def _through_experts(
 
 
 def head_gradients(
-    inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor], Tensor], losses: Losses
+    inputs: Mapping[int, Tensor], loader: Loader, finish: Callable[[Tensor, int], Tensor], losses: Losses
 ) -> dict[int, Tensor]:
     """The random vector's gradient at the head's inputs, which are [positions, width] by the sample's number.
 
@@ -226,7 +220,7 @@ def head_gradients(
     that of a sampled token's gradient, diag(p) - p p^T, without the heavy tails of rare tokens. The head may
     be larger than any layer, so it is read in runs of rows, once for the sums and once for the gradient.
     """
-    head = loader.weight(str(loader.model.head))
+    head = loader.model.weights[str(loader.model.head)]
     runs = row_runs(head.rows, 1, _HEAD_ROWS)
     totals = {number: torch.full_like(rows[:, :1], -torch.inf) for number, rows in inputs.items()}
     sums = {number: torch.zeros_like(total) for number, total in totals.items()}
@@ -235,7 +229,7 @@ def head_gradients(
         matrix = loader.rows(head, start, stop)
         amax = max(amax, _largest(matrix))
         for number, rows in inputs.items():
-            logits = finish(rows @ matrix.T)
+            logits = finish(rows @ matrix.T, start)
             total = torch.logaddexp(totals[number], logits.logsumexp(1, keepdim=True))
             own = (logits - total).div_(2).exp_().mul_(_signs(number, start, logits)).sum(1, keepdim=True)
             sums[number], totals[number] = sums[number] * ((totals[number] - total) / 2).exp() + own, total
@@ -245,7 +239,7 @@ def head_gradients(
         for number, rows in inputs.items():
             outputs = (rows @ fisher.matrix.T).requires_grad_()
             with torch.enable_grad():
-                logits = finish(outputs)
+                logits = finish(outputs, start)
             roots = (logits - totals[number]).div_(2).exp_()
             vector = roots * (_signs(number, start, logits) - roots * sums[number])
             (later,) = torch.autograd.grad(logits, outputs, vector)

@@ -19,41 +19,23 @@ from fp4mix.calibration.experts import observe_experts
 from fp4mix.calibration.findings import Findings
 from fp4mix.calibration.sides import Group, Reference, RoundedModel
 from fp4mix.errors import InputError
-from fp4mix.models.model import Model
-from fp4mix.network.attention import tap_cache
 from fp4mix.network.forward import LayerPass, embed, empty_stream
-from fp4mix.network.layers import Layer, RoutedStep, Runner, Step, normalize
+from fp4mix.network.guard import guard
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool, choose_device, make_pool
-from fp4mix.network.runners import runner_for
+from fp4mix.network.runner import EMBEDDINGS, Runner, runner_for
 from fp4mix.network.stream import Stream, is_intact
+from fp4mix.network.trace import RoutedStep
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Plan
 
 _REFERENCE, _QUANTIZED = "reference", "quantized"
 
 
-def rehearse(plan: Plan) -> None:
-    """Build every layer without its weights, so that a config that does not fit them stops the run now."""
-    model = plan.model
-    runner, loader = runner_for(model), Loader(model, torch.device("meta"))
-    runner.final_norm(loader)
-    for stage in plan.stages:
-        if stage.layer is None:
-            continue
-        reached = {name for step in runner.layer(loader, stage.layer) for name in _matrices(step)}
-        for entry in stage.entries:
-            if entry.format and entry.weight.name not in reached:
-                raise InputError(
-                    f"{entry.weight.name} is not used by the layer that the config describes, so calibration "
-                    "would never run it. Take config and weights from one version, or keep it as bf16."
-                )
-
-
-def _matrices(step: Step | RoutedStep) -> list[str]:
-    if isinstance(step, Step):
-        return list(step.linears or ())
-    return [weight.name for expert in step.experts for weight in expert.weights]
+def rehearse(plan: Plan, device: torch.device) -> None:
+    """Run the model without its weights, so that whatever calibration cannot do stops the export now."""
+    entries = (entry for stage in plan.stages if stage.layer is not None for entry in stage.entries)
+    runner_for(plan.model, device).require((each.weight for each in entries if each.format), plan.kv_scales)
 
 
 def can_resume(plan: Plan, folder: Path) -> bool:
@@ -70,9 +52,9 @@ class _CacheRange:
         return keys, values
 
 
-def embedding_tensors(model: Model, samples: Sequence[Sample]) -> list[str]:
+def embedding_tensors(runner: Runner, samples: Sequence[Sample]) -> list[str]:
     has_images = any(sample.images for sample in samples)
-    return [str(model.embeddings), *(vision_tensors(model.checkpoint) if has_images else ())]
+    return [*runner.reads(EMBEDDINGS), *(vision_tensors(runner.model.checkpoint) if has_images else ())]
 
 
 def embed_samples(runner: Runner, loader: Loader, samples: Sequence[Sample], pool: ActivationPool) -> Stream:
@@ -92,8 +74,12 @@ class Calibration:
         self, plans: Sequence[Plan], samples: Samples, device: str, ranks: Ranks, scratch: Path
     ) -> None:
         self.rounded = {plan: RoundedModel(plan) for plan in plans}
-        self._model, self._runner, self._ranks = plans[0].model, runner_for(plans[0].model), ranks
-        self._pool = make_pool(choose_device(device), scratch)
+        self._pool, self._model, self._ranks = (
+            make_pool(choose_device(device), scratch),
+            plans[0].model,
+            ranks,
+        )
+        self._runner = runner_for(self._model, self._pool.device)
         # Equal lengths side by side make full batches, and give every rank about as many tokens.
         mine = ranks.mine(sorted(range(len(samples)), key=lambda number: -len(samples[number].input_ids)))
         self._samples = [samples[number] for number in mine]
@@ -103,56 +89,42 @@ class Calibration:
 
     def reads(self, stage: int) -> list[str]:
         """The tensors outside the stage's own that it reads."""
-        if stage == 0:
-            return embedding_tensors(self._model, self._samples)
-        if stage <= self._model.layer_count:
-            return [weight.tensor for weight in self._runner.lasting_weights()]
-        return [self._model.final_norm]
+        return self._runner.reads(stage - 1) if stage else embedding_tensors(self._runner, self._samples)
 
     @torch.no_grad()
     def observe(self, stage: int, plans: Sequence[Plan], findings: Findings) -> Iterator[Group]:
         """Run the stage, and stop before each group that a plan rounds. `findings` is whole at the end."""
         loader, models = Loader(self._model, self._pool.device), [self.rounded[plan] for plan in plans]
+        head = self._model.weights[str(self._model.head)]
         if stage == 0:
             self._stream = embed_samples(self._runner, loader, self._samples, self._pool)
             for model in models:
                 if model.plan.rounding.feeds_back:
-                    model.position = LayerPass(self._stream.copy(), ())
-        elif stage <= self._model.layer_count or any(m.quantized([str(self._model.head)]) for m in models):
+                    model.stream = self._stream.copy()
+        elif stage <= self._model.layer_count or any(model.quantized([head]) for model in models):
             yield from self._observe_layer(stage - 1, loader, models, findings)
-
-    def _build(self, index: int, loader: Loader) -> Layer:
-        if index < self._model.layer_count:
-            return self._runner.layer(loader, index)
-        # The head may be larger than any layer, so it is read in runs and never built.
-        head = Step(lambda state: None, {str(self._model.head): None})
-        return [normalize(self._runner.final_norm(loader)), head]
 
     def _observe_layer(
         self, index: int, loader: Loader, models: Sequence[RoundedModel], findings: Findings
     ) -> Iterator[Group]:
-        position = LayerPass(self._stream, self._build(index, loader))
+        gains = guard(self._runner, loader, index)
+        position = LayerPass(self._stream, self._runner.layer(loader, index))
         for model in models:
-            if model.position:
-                model.position = LayerPass(model.position.stream, self._build(index, loader))
-        loader.release()
-        reference = Reference(self._stream, loader, self._ranks, self._counts, self._token_worth)
-        attends = [step.attention for step in position.layer if isinstance(step, Step) and step.attention]
-        cache = _CacheRange(loader.device)
-        for attention in attends:
-            tap_cache(attention, cache)
-        for place, step in enumerate(position.layer):
-            names = _matrices(step)
+            if model.stream:
+                model.position = LayerPass(model.stream, self._runner.layer(loader, index))
+        reference = Reference(self._stream, loader, self._ranks, self._counts, self._token_worth, gains)
+        cache = position.layer.cache_tap = _CacheRange(loader.device)
+        for place, step in enumerate(position.layer.steps):
             if isinstance(step, RoutedStep):
                 position.open_routed(place)
                 yield from observe_experts(step, place, reference, [m.plan for m in models], findings)
-            elif any(model.quantized(names) for model in models):
+            elif any(model.quantized(step.weights) for model in models):
                 position.run_to(place)
-                seen = observe_inputs(reference, step.reads, names[0].removesuffix(".weight"))
-                findings.inputs |= dict.fromkeys(names, seen.inputs(0))
+                seen = observe_inputs(reference, step.weights[0].module)
+                findings.inputs |= dict.fromkeys((weight.name for weight in step.weights), seen.inputs(0))
                 yield InputGroup(step, place, reference, seen)
         position.finish()
-        if attends:
+        if position.layer.trace.attends:
             findings.cache_amaxes = self._ranks.largest(cache.amaxes).tolist()
             if not math.isfinite(sum(findings.cache_amaxes)):
                 raise InputError(
@@ -163,8 +135,8 @@ class Calibration:
     def save(self, plan: Plan, folder: Path, durable: bool) -> None:
         """Keep both streams for a rerun."""
         self._stream.save(folder / _REFERENCE, durable)
-        if position := self.rounded[plan].position:
-            position.stream.save(folder / _QUANTIZED, durable)
+        if stream := self.rounded[plan].stream:
+            stream.save(folder / _QUANTIZED, durable)
 
     def load(self, folders: Mapping[Plan, Path]) -> None:
         """Go on from what `save` left for each plan."""
@@ -177,4 +149,4 @@ class Calibration:
         self._stream = restored(next(iter(folders.values())) / _REFERENCE)
         for plan, folder in folders.items():
             if plan.rounding.feeds_back:
-                self.rounded[plan].position = LayerPass(restored(folder / _QUANTIZED), ())
+                self.rounded[plan].stream = restored(folder / _QUANTIZED)

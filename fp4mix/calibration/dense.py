@@ -6,18 +6,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import cast
+from operator import methodcaller
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp4mix.calibration.pieces import Matrices, decode_piece, round_matrices
 from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.weights import Weight, finite_magnitude, fused_amaxes
-from fp4mix.network.layers import Step
 from fp4mix.network.stream import Stream
+from fp4mix.network.trace import Step
 from fp4mix.quantize.covariance import (
     Covariance,
     fit_drift,
@@ -35,9 +35,9 @@ _CPU_RUN, _GPU_RUN = 1 << 24, 1 << 27
 Refit = Callable[[Tensor, int], Tensor]
 
 
-def observe_inputs(reference: Reference, key: str, module: str) -> Observations:
-    """The module's inputs, which the reference holds under `key`."""
-    inputs = reference.stream.arrays[key]
+def observe_inputs(reference: Reference, module: str) -> Observations:
+    """The module's inputs, before which the reference stands."""
+    inputs = reference.stream.arrays["input"]
     seen = Observations(1, inputs.row_shape[0], reference.loader.device)
     for batch in reference.stream.batches:
         seen.add(0, inputs.read(*batch.span), reference.counts[slice(*batch.span)])
@@ -56,27 +56,27 @@ class InputGroup:
 
     @torch.no_grad()
     def round(self, model: RoundedModel) -> Iterator[Piece]:
-        reference, entries = self.reference, model.quantized(self.step.linears or ())
+        reference, entries = self.reference, model.quantized(self.step.weights)
         if not (entries and model.plan.rounding.needs_data):
             return
         stats: Covariance | Tensor
         if model.position:
             model.position.run_to(self.place)
-            linears = cast(Step, model.position.layer[self.place]).linears or {}
             stats, refit = _measure(self.step, entries[0], model.position.stream, reference)
         else:
-            linears, stats, refit = {}, regularise_importance(self.seen.energy, self.seen.tokens), _unchanged
+            stats, refit = regularise_importance(self.seen.energy, self.seen.tokens), _unchanged
         amaxes = reference.ranks.from_leader(partial(_largest_magnitudes, entries, reference))
         for entry in entries:
-            linear = linears.get(entry.weight.name)
-            if linear is not None:
-                # The old tensor is the reference's too.
-                linear.weight = nn.Parameter(torch.empty_like(linear.weight), requires_grad=False)
-            for piece in self._round_matrix(entry, amaxes[entry.weight], stats, refit):
+            weight, matrix = entry.weight, None
+            # Nothing runs after the head.
+            if model.position and weight.layer is not None:
+                matrix = torch.empty(weight.shape, device=reference.loader.device)
+                model.position.layer.matrices[weight] = matrix
+            for piece in self._round_matrix(entry, amaxes[weight], stats, refit):
                 yield piece
-                if linear is not None:
+                if matrix is not None:
                     rows = slice(piece.first_row, piece.first_row + piece.rows)
-                    linear.weight[rows] = decode_piece(entry, piece, reference.loader.device)
+                    matrix[rows] = decode_piece(entry, piece, reference.loader.device)
 
     def _round_matrix(
         self, entry: Entry, amax: float, stats: Covariance | Tensor, refit: Refit
@@ -110,19 +110,19 @@ def _unchanged(rows: Tensor, first_row: int) -> Tensor:
 def _measure(step: Step, entry: Entry, stream: Stream, reference: Reference) -> tuple[Covariance, Refit]:
     """The statistics of the inputs in the model as rounded so far, and the refit that they call for."""
     weight, exact = entry.weight, reference.stream.arrays
-    linear = (step.linears or {})[weight.name]
+    key = step.output.key if step.output else ""
     # A matrix that adds to the residual stream can undo that stream's drift. Others undo their inputs' drift.
-    gain = step.residual_gain if linear is not None else None
+    gain = key in reference.gains
     # The rows of a tied head are the embeddings as well, which have no drift to undo.
     is_tied = weight.name == reference.loader.model.embeddings
     drift_columns = 0 if is_tied else weight.rows if gain else weight.columns
     moments = Moments(1, weight.columns, drift_columns, reference.loader.device)
     for batch in stream.batches:
-        rows = stream.arrays[step.reads].read(*batch.span)
-        drift = None if is_tied else exact[step.reads].read(*batch.span) - rows
-        if gain and linear is not None and drift is not None:
-            behind = exact["hidden"].read(*batch.span) - stream.arrays["hidden"].read(*batch.span)
-            drift = torch.addmm(behind, drift, linear.weight.T, beta=1 / gain)
+        rows = stream.arrays["input"].read(*batch.span)
+        drift = None if is_tied else exact["input"].read(*batch.span) - rows
+        behind = reference.behind(stream, key, methodcaller("read", *batch.span))
+        if behind is not None and drift is not None:
+            drift = behind.addmm_(drift, reference.loader.held(weight).T)
         moments.add(0, rows, drift, reference.counts[slice(*batch.span)])
     moments.finish(reference.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]

@@ -21,8 +21,8 @@ from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.models.weights import Weight, fused_amaxes
 from fp4mix.network.forward import Routing, multiply_by
-from fp4mix.network.layers import Expert, RoutedStep
 from fp4mix.network.stream import Stream
+from fp4mix.network.trace import Expert, RoutedStep
 from fp4mix.quantize.covariance import (
     Covariance,
     fit_drift,
@@ -72,10 +72,10 @@ def observe_experts(
     step: RoutedStep, place: int, reference: Reference, plans: Sequence[Plan], findings: Findings
 ) -> Iterator[ExpertGroup]:
     """Each group, once it has added its outputs to "routed" in the reference."""
-    routing = Routing(reference.stream, len(step.experts))
+    routing = Routing(reference.stream, step)
     counts = torch.tensor(routing.counts, device=reference.loader.device)
     findings.routed_tokens = reference.ranks.total(counts).tolist()
-    seen = observe_inputs(reference, "expert_input", step.experts[0].ups[0].module)
+    seen = observe_inputs(reference, step.experts[0].ups[0].module)
     layer = _RoutedLayer(step, place, reference, routing, seen)
     inputs: dict[Weight, Inputs] = {}
     for numbers in _grouped(step, plans, reference):
@@ -154,7 +154,7 @@ class ExpertGroup:
     ) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
         """Add the experts' outputs to the stream. Yields each batch, with the ups' and the down's inputs."""
         for own, tokens, shares in self._batches():
-            inputs = stream.arrays["expert_input"].take(tokens)
+            inputs = stream.arrays["input"].take(tokens)
             inner, outputs = self._layer.step.run_expert(self._numbers[own], inputs, multiply_by(matrices))
             stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
             yield own, tokens, shares, inputs, inner
@@ -173,16 +173,14 @@ class ExpertGroup:
 
     def _round_ups(self, model: RoundedModel, stream: Stream) -> Rounds:
         reference, priors = self._reference, self._layer.priors
-        if not model.quantized(weight.name for role in self._ups for weight in role):
+        if not model.quantized(weight for role in self._ups for weight in role):
             return {}
         if model not in priors:
             priors[model] = _measure_prior(stream, reference)
         prior = priors[model]
         moments = Moments(len(self.experts), self._downs[0].rows, 0, reference.loader.device)
         for own, tokens, shares in self._batches():
-            moments.add(
-                own, stream.arrays["expert_input"].take(tokens), None, shares * reference.counts[tokens]
-            )
+            moments.add(own, stream.arrays["input"].take(tokens), None, shares * reference.counts[tokens])
         moments.finish(reference.ranks)
 
         def prepare(mine: list[int]) -> tuple[Covariance, Callable[[Tensor], Tensor]]:
@@ -198,7 +196,7 @@ class ExpertGroup:
     ) -> Iterator[Piece]:
         """Hidden units differ by expert, so these have no prior."""
         reference, (rows, columns) = self._reference, self._downs[0].shape
-        is_rounded = model.quantized(weight.name for weight in self._downs)
+        is_rounded = model.quantized(self._downs)
         with ExitStack() as cleanup:
             batches = []
             for own, tokens, shares, _, inner in self._run(stream, matrices):
@@ -233,22 +231,18 @@ class ExpertGroup:
 
     def _drift(self, stream: Stream, tokens: Tensor) -> Tensor:
         """What the experts so far would have to add to put these tokens where the reference has them."""
-        exact, gain = self._reference.stream.arrays, self._layer.step.residual_gain
-        drift = exact["routed"].take(tokens).sub_(stream.arrays["routed"].take(tokens))
-        if gain:
-            drift.add_(
-                exact["hidden"].take(tokens).sub_(stream.arrays["hidden"].take(tokens)), alpha=1 / gain
-            )
-        return drift
+        drift = (
+            self._reference.stream.arrays["routed"].take(tokens).sub_(stream.arrays["routed"].take(tokens))
+        )
+        behind = self._reference.behind(stream, "routed", lambda array: array.take(tokens))
+        return drift if behind is None else drift.add_(behind)
 
     def _round(
         self, roles: Sequence[Sequence[Weight]], model: RoundedModel, seen: Observations, prepare: Prepare
     ) -> Rounds:
         """Round the matrices that take one input, each rank some of the experts."""
         ranks, device = self._reference.ranks, self._reference.loader.device
-        quantized = [
-            entries for role in roles if (entries := model.quantized(weight.name for weight in role))
-        ]
+        quantized = [entries for role in roles if (entries := model.quantized(role))]
         mine = list(ranks.mine(range(len(self.experts))))
 
         def round_mine() -> list[Piece]:
@@ -279,10 +273,10 @@ def _unchanged(weights: Tensor) -> Tensor:
 
 
 def _measure_prior(stream: Stream, reference: Reference) -> _Prior:
-    columns = stream.arrays["expert_input"].row_shape[0]
+    columns = stream.arrays["input"].row_shape[0]
     moments = Moments(1, columns, columns, reference.loader.device)
     for batch in stream.batches:
-        rows, exact = (each.arrays["expert_input"].read(*batch.span) for each in (stream, reference.stream))
+        rows, exact = (each.arrays["input"].read(*batch.span) for each in (stream, reference.stream))
         moments.add(0, rows, exact - rows, reference.counts[slice(*batch.span)])
     moments.finish(reference.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]

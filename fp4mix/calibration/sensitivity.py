@@ -11,6 +11,7 @@ import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -18,7 +19,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp4mix.calibration.backward import Losses, backward_layer, head_gradients, input_name, linears_of
+from fp4mix.calibration.backward import Losses, backward_layer, head_gradients, input_name
 from fp4mix.calibration.calibrate import embed_samples, embedding_tensors
 from fp4mix.calibration.data.samples import Samples
 from fp4mix.errors import DamagedWeightsError, Progress
@@ -26,11 +27,12 @@ from fp4mix.inputs.records import Record, replace_text
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.forward import run_layer
-from fp4mix.network.layers import Layer, State, normalize
+from fp4mix.network.guard import guard
+from fp4mix.network.layout import State
 from fp4mix.network.limits import MEASURED_TOKENS
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import make_pool
-from fp4mix.network.runners import runner_for
+from fp4mix.network.runner import runner_for
 from fp4mix.network.stream import Batch, Stream, is_intact, make_batches
 from fp4mix.quantize.formats.base import Format
 from fp4mix.quantize.rounding import Rounding
@@ -69,7 +71,7 @@ class SensitivityPass:
     ) -> None:
         """`formats` are those to judge, by group. `folder` is this pass's own."""
         self._model, self._formats, self._rounding, self._ranks = model, formats, rounding, ranks
-        self._runner = runner_for(model)
+        self._runner = runner_for(model, device)
         starts = accumulate((len(sample.input_ids) for sample in samples[:-1]), initial=0)
         used = samples[: max(ranks.count, sum(start < MEASURED_TOKENS for start in starts))]
         self.tokens = sum(len(sample.input_ids) for sample in used)
@@ -135,22 +137,15 @@ class SensitivityPass:
     def _reads(self, stage: int) -> list[str]:
         model, number = self._model, self._layer_number(stage)
         if stage == 0:
-            return embedding_tensors(model, [sample for _, sample in self._samples])
+            return embedding_tensors(self._runner, [sample for _, sample in self._samples])
         if stage == self._head_stage:
             return [str(model.head)]
-        if number == model.layer_count:
-            return [model.final_norm]
-        return [weight.tensor for weight in (*model.layers[number], *self._runner.lasting_weights())]
+        return [*(weight.tensor for weight in model.layers.get(number, ())), *self._runner.reads(number)]
 
     def _load(self, stage: int) -> Stream:
         stream = Stream(self._batches, self._pool)
         stream.load(self._streams / str(stage))
         return stream
-
-    def _layer(self, number: int, loader: Loader) -> Layer:
-        if number < self._model.layer_count:
-            return self._runner.layer(loader, number)
-        return [normalize(self._runner.final_norm(loader))]
 
     @torch.no_grad()
     def _run_stage(self, stage: int, found: _Findings) -> _Findings:
@@ -163,7 +158,7 @@ class SensitivityPass:
         elif stage == self._head_stage:
             self._turn_around(stream, loader, losses)
         elif stage:
-            backward_layer(self._load(number), stream, self._layer(number, loader), loader, losses)
+            backward_layer(self._load(number), stream, self._runner.layer(loader, number), losses)
         each_loss = [loss for formats in losses.by_group.values() for loss in formats.values()]
         if not all(map(math.isfinite, [*ranges.values(), *each_loss])):
             raise DamagedWeightsError(
@@ -182,27 +177,28 @@ class SensitivityPass:
             ranges[name] = torch.maximum(largest, ranges.get(name, largest))
             return inputs
 
-        layer = self._layer(number, loader)
-        for weight, linear in linears_of(layer, loader).items():
-            linear.register_forward_pre_hook(lambda _, inputs, weight=weight: tap(weight, *inputs))
-        run_layer(stream, layer, loader, tap)
+        guard(self._runner, loader, number)
+        run_layer(stream, replace(self._runner.layer(loader, number), tap=tap))
         if number == self._model.layer_count:
-            for rows in stream.rows("input"):
-                tap(loader.weight(str(self._model.head)), rows)
+            for rows in stream.rows("hidden"):
+                tap(self._model.weights[str(self._model.head)], rows)
         return {name: largest.item() for name, largest in ranges.items()}
 
     def _turn_around(self, stream: Stream, loader: Loader, losses: Losses) -> None:
         """Replace the activations with the random vector's gradient."""
         numbers = [number for number, _ in self._samples]
-        rows = stream.arrays["input"].read(0, stream.tokens)
+        rows = stream.arrays["hidden"].read(0, stream.tokens)
         inputs = rows.split([len(sample.input_ids) for _, sample in self._samples])
         gradients = head_gradients(
-            dict(zip(numbers, inputs, strict=True)), loader, self._runner.finish_logits, losses
+            dict(zip(numbers, inputs, strict=True)),
+            loader,
+            partial(self._runner.finish_logits, loader),
+            losses,
         )
 
         def run(batch: Batch, state: State) -> None:
             own = numbers[batch.first_sample : batch.first_sample + batch.samples]
-            state["input"] = torch.stack([gradients[number] for number in own])
+            state["hidden"] = torch.stack([gradients[number] for number in own])
 
         stream.drop(*stream.arrays)
         stream.advance(run)

@@ -7,30 +7,30 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from fp4mix.errors import InputError
 from fp4mix.evaluation.candidates import SEE_VERIFY, Candidate
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
-from fp4mix.network.attention import tap_cache
 from fp4mix.network.forward import embed, empty_stream, run_layer
-from fp4mix.network.layers import Layer, Runner, Step
+from fp4mix.network.guard import guard
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool
+from fp4mix.network.runner import Runner
 from fp4mix.network.stream import Stream, is_intact
 from fp4mix.quantize.formats.activations import round_to_fp8
 from fp4mix.quantize.kernels.magnitude import absolute_max
 
 FINAL = "final"
-# Raise it when a runner is corrected, so that states cached before are not used.
+# Raise it when the runner is corrected, so that states cached before are not used.
 _CACHE_VERSION = 2
 
 
@@ -79,7 +79,14 @@ def source_states(
         states.load(kept)
         return states
     source = Candidate(model.checkpoint.store.label, model.read)
-    states = _run(runner, Loader(model, pool.device), source, chunks, pool, stages)
+    loader = Loader(model, pool.device)
+
+    def guarded() -> Iterator[int]:
+        for index in stages:
+            guard(runner, loader, index)
+            yield index
+
+    states = _run(runner, loader, source, chunks, pool, guarded())
     if kept:
         with tempfile.TemporaryDirectory(prefix=".", dir=cache) as unfinished:
             states.save(Path(unfinished, FINAL), durable=False)
@@ -118,17 +125,19 @@ def _run(
     scored = scored_positions(chunks.shape[1])
     stream = embed(runner, loader, list(chunks), pool)
     for index in stages:
-        if index < loader.model.layer_count:
-            run_layer(
-                stream, _simulating(runner.layer(loader, index), candidate, index), loader, round_inputs
-            )
-            loader.release()
-    norm, hidden = runner.final_norm(loader), stream.arrays["hidden"]
+        layer = runner.layer(loader, index)
+        # The layer rounds its activations and its cache as the serving kernels do.
+        layer.tap = round_inputs
+        if scales := candidate.cache_scales.get(index):
+            layer.cache_tap = partial(_through_cache, *scales)
+        run_layer(stream, layer)
+        loader.cache.clear()
+    hidden = stream.arrays["hidden"]
     states = _empty_states(loader.model, chunks, pool)
     final = states.arrays[FINAL] = pool.allocate(states.tokens, hidden.row_shape, hidden.dtype)
     for number in range(len(chunks)):
         first = number * chunks.shape[1]
-        rows = norm(hidden.read(first + scored.start, first + scored.stop))
+        rows = hidden.read(first + scored.start, first + scored.stop)
         final.write(number * len(rows), _round(candidate.round_inputs, str(loader.model.head), rows))
     stream.close()
     return states
@@ -138,22 +147,7 @@ def _round(roundings: Mapping[str, Callable[[Tensor], Tensor]], name: str, input
     return roundings[name](inputs) if name in roundings else inputs
 
 
-def _simulating(layer: Layer, candidate: Candidate, index: int) -> Layer:
-    """Have the layer round its activations and its cache as the serving kernels do."""
-
-    def before_linear(name: str, linear: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-        return candidate.round_inputs[name](arguments[0])
-
-    def through_cache(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        key_scale, value_scale = candidate.cache_scales[index]
-        return round_to_fp8(keys, key_scale), round_to_fp8(values, value_scale)
-
-    for step in layer:
-        if not isinstance(step, Step):
-            continue
-        for name, linear in (step.linears or {}).items():
-            if linear is not None and name in candidate.round_inputs:
-                linear.register_forward_pre_hook(partial(before_linear, name))
-        if step.attention and index in candidate.cache_scales:
-            tap_cache(step.attention, through_cache)
-    return layer
+def _through_cache(
+    key_scale: float, value_scale: float, keys: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor]:
+    return round_to_fp8(keys, key_scale), round_to_fp8(values, value_scale)

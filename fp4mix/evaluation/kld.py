@@ -23,10 +23,9 @@ from fp4mix.evaluation.final_states import (
     source_states,
 )
 from fp4mix.models.model import Model
-from fp4mix.network.layers import Runner
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool, TokenArray
-from fp4mix.network.runners import runner_for
+from fp4mix.network.runner import Runner, runner_for
 from fp4mix.ranks import Ranks
 
 # About the share of the work that is the heads'.
@@ -74,7 +73,7 @@ def _measure(
 ) -> np.ndarray:
     if not len(chunks):
         return np.empty((len(candidates), 0, len(MEASURES)), np.float32)
-    runner, layers = runner_for(model), model.layer_count
+    runner, layers = runner_for(model, pool.device), model.layer_count
 
     def announced(turn: int, label: str, stages: Iterable[int]) -> Iterator[int]:
         for index in stages:
@@ -111,9 +110,8 @@ def _measure(
 
 def _reads(model: Model, runner: Runner) -> list[list[str]]:
     """The tensors that each layer reads, and then those of the final norm and the head."""
-    ending = [w for w in model.layers[None] if w.name == model.head or w.component == "norms"]
-    stages = [[*model.layers[layer], *runner.lasting_weights()] for layer in range(model.layer_count)]
-    return [[weight.tensor for weight in weights] for weights in (*stages, ending)]
+    stages = [*(model.layers[layer] for layer in range(model.layer_count)), [model.weights[str(model.head)]]]
+    return [[*(each.tensor for each in own), *runner.reads(index)] for index, own in enumerate(stages)]
 
 
 def _summarize(candidate: Candidate, figures: np.ndarray) -> Score:
@@ -147,8 +145,8 @@ class Head:
     """A model's last matrix and its inputs. Unless it is held, each use reads it again, in runs."""
 
     def __init__(self, runner: Runner, loader: Loader, inputs: TokenArray, hold: bool) -> None:
-        self.finish, self._loader, self._inputs = runner.finish_logits, loader, inputs
-        self.weight = loader.weight(str(loader.model.head))
+        self.finish, self._loader, self._inputs = partial(runner.finish_logits, loader), loader, inputs
+        self.weight = loader.model.weights[str(loader.model.head)]
         self._held = loader.rows(self.weight) if hold else None
 
     def multiply(self, start: int, stop: int, out: Tensor) -> Tensor:

@@ -129,14 +129,14 @@ def prepare(
 def _prepare_calibration(plan: Plan, options: ExportOptions, ranks: Ranks) -> Samples | None:
     from fp4mix.network.pool import choose_device
 
-    choose_device(options.device)
+    device = choose_device(options.device)
     if not plan.calibrated:
         return None
     from fp4mix.calibration.calibrate import rehearse
     from fp4mix.calibration.data.samples import load_samples
 
     checkpoint = plan.model.checkpoint
-    rehearse(plan)
+    rehearse(plan, device)
     samples = load_samples(
         plan.recipe.calibration, checkpoint.store, dict(checkpoint.config), options.trust_remote_code
     )

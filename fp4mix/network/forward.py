@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fp4mix.errors import InputError
 from fp4mix.models.weights import Weight
-from fp4mix.network.layers import Layer, Multiply, RoutedStep, Runner, State, Step
+from fp4mix.network.layers import START, Layer
+from fp4mix.network.layout import State
 from fp4mix.network.limits import EXPERT_TOKENS
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool, tokens_per_batch
+from fp4mix.network.runner import DATA_FREE, Runner
 from fp4mix.network.stream import Batch, Stream, make_batches
+from fp4mix.network.trace import RoutedStep
+from fp4mix.network.values import Multiply
 
-# Sees the inputs of an expert's matrix, and returns those that the matrix is to take.
-InputTap = Callable[[Weight, Tensor], Tensor]
 # Takes a sample's number and its text embeddings [positions, width], and returns those to use.
 Merge = Callable[[int, Tensor], Tensor]
-
-
-def _untapped(weight: Weight, inputs: Tensor) -> Tensor:
-    return inputs
 
 
 def empty_stream(samples: Sequence[np.ndarray], pool: ActivationPool, width: int) -> Stream:
@@ -47,31 +47,25 @@ def embed(
             embeddings = torch.stack(
                 [merge(number, rows) for number, rows in zip(numbers, embeddings, strict=True)]
             )
-        state.update(runner.start(ids, embeddings))
+        state.update(ids=ids, hidden=embeddings)
 
     stream = empty_stream(samples, pool, loader.model.width)
     stream.advance(run)
     return stream
 
 
-def run_steps(stream: Stream, steps: Sequence[Step]) -> None:
-    """Take each batch through all the steps, so that what lies between them is never stored."""
-
-    def run(batch: Batch, state: State) -> None:
-        for step in steps:
-            step.run(state)
-
-    if steps:
-        stream.advance(run)
-
-
 class Routing:
     """Which tokens of a stream go to which expert."""
 
-    def __init__(self, stream: Stream, experts: int) -> None:
+    def __init__(self, stream: Stream, step: RoutedStep) -> None:
         chosen, shares = (torch.cat(list(stream.rows(key))) for key in ("chosen", "shares"))
         order = chosen.flatten().argsort(stable=True)
-        self.counts: list[int] = chosen.flatten().bincount(minlength=experts).tolist()
+        self.counts: list[int] = chosen.flatten().bincount(minlength=len(step.experts)).tolist()
+        if len(self.counts) > len(step.experts):
+            raise InputError(
+                f"The router sends tokens to expert {len(self.counts) - 1} of {step.weights[0].group}, which "
+                f"has no weights. {DATA_FREE}"
+            )
         self._tokens = (order // chosen.shape[1]).split(self.counts)
         self._shares = shares.flatten()[order].split(self.counts)
 
@@ -82,47 +76,46 @@ class Routing:
             yield self._tokens[expert][batch], self._shares[expert][batch]
 
 
-def multiply_by(matrices: Mapping[Weight, Tensor], tap: InputTap = _untapped) -> Multiply:
-    return lambda weight, inputs: tap(weight, inputs) @ matrices[weight].T
+def multiply_by(matrices: Mapping[Weight, Tensor]) -> Multiply:
+    return lambda weight, inputs: inputs @ matrices[weight].T
 
 
 class LayerPass:
     """A stream on its way through a layer, which can stop before any step."""
 
     def __init__(self, stream: Stream, layer: Layer) -> None:
-        self.stream, self.layer, self._done = stream, layer, 0
+        self.stream, self.layer, self._place = stream, layer, START
 
     def run_to(self, place: int) -> None:
         """At a `RoutedStep`, stop and add the experts' outputs to "routed" before going on."""
-        if place == self._done:
-            return
-        steps, self._done = self.layer[self._done : place], place
-        if isinstance(steps[0], RoutedStep):
-            self.stream.drop("expert_input", "chosen", "shares")
-        run_steps(self.stream, [step for step in steps if isinstance(step, Step)])
+        start, self._place = self._place, place
+        if place != start:
+            self.stream.advance(lambda batch, state: self.layer.run(state, start, place))
 
     def open_routed(self, place: int) -> None:
         self.run_to(place)
         if "routed" not in self.stream.arrays:
-            self.stream.create("routed", like=self.stream.arrays["expert_input"])
+            self.stream.create("routed", like=self.stream.arrays["input"])
+
+    def run_experts(self, place: int) -> None:
+        """They are read one at a time, and only if a token goes to them."""
+        self.open_routed(place)
+        layer, arrays = self.layer, self.stream.arrays
+        step = cast(RoutedStep, layer.steps[place])
+        routing = Routing(self.stream, step)
+        for number in filter(routing.counts.__getitem__, range(len(step.experts))):
+            layer.matrices = {each: layer.loader.rows(each) for each in step.experts[number].weights}
+            for tokens, shares in routing.batches(number):
+                _, outputs = step.run_expert(number, arrays["input"].take(tokens), layer.multiply)
+                arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
+            layer.matrices = {}
 
     def finish(self) -> None:
-        self.run_to(len(self.layer))
-        # Its weights must be gone before the next layer's are read.
-        self.layer, self._done = (), 0
+        self.run_to(len(self.layer.steps))
 
 
-def run_layer(stream: Stream, layer: Layer, loader: Loader, tap: InputTap = _untapped) -> None:
-    """Experts are read one at a time, and only if a token goes to them."""
+def run_layer(stream: Stream, layer: Layer) -> None:
     passing = LayerPass(stream, layer)
-    for place, step in enumerate(layer):
-        if not isinstance(step, RoutedStep):
-            continue
-        passing.open_routed(place)
-        routing = Routing(stream, len(step.experts))
-        for number in filter(routing.counts.__getitem__, range(len(step.experts))):
-            multiply = multiply_by({each: loader.rows(each) for each in step.experts[number].weights}, tap)
-            for tokens, shares in routing.batches(number):
-                _, outputs = step.run_expert(number, stream.arrays["expert_input"].take(tokens), multiply)
-                stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
+    for place in layer.routed_places:
+        passing.run_experts(place)
     passing.finish()

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.network.layers import State
+from fp4mix.network.layout import State
 from fp4mix.network.pool import ActivationPool, TokenArray, read_whole
 
-_INDEX_NAME = "index.json"
+_INDEX_NAME = "arrays.json"
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,9 @@ class Stream:
             for key, rows in changed.items():
                 if key not in written:
                     written[key] = self._array_for(key, tuple(rows.shape[1:]), rows.dtype)
+                # The longest samples come first, and may have more to keep for each token.
+                if rows.shape[1:] != written[key].row_shape:
+                    rows = torch.nn.functional.pad(rows, (0, written[key].row_shape[-1] - rows.shape[-1]))
                 written[key].write(batch.first_token, rows)
         kept = {key: written.get(key) or self.arrays[key] for key in state}
         self.drop(*(key for key, array in self.arrays.items() if kept.get(key) is not array))

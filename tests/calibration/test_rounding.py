@@ -106,9 +106,7 @@ def test_later_layers_are_calibrated_on_what_the_written_weights_compute(
     tiny, tmp_path, monkeypatch, kind, overrides, components
 ):
     source, found = tiny(kind, **overrides), []
-    monkeypatch.setattr(
-        Calibration, "save", lambda self, plan, *_: found.append(self.rounded[plan].position.stream)
-    )
+    monkeypatch.setattr(Calibration, "save", lambda self, plan, *_: found.append(self.rounded[plan].stream))
     output = export(source, tmp_path / "gptq", "gptq", NVFP4 | {"component": components}, SEEN[:4])
     model, expected = reference_model(source, decode(output)), []
     model.model.layers[-1].register_forward_hook(lambda _, __, hidden: expected.append(hidden))

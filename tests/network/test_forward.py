@@ -216,7 +216,7 @@ def test_a_budgets_gradient_passes_from_one_mamba_segment_to_the_last(tiny, tmp_
         return [kld for group, klds in measured.items() if "layers.0." in group for kld in klds.values()]
 
     whole = first_layers_sensitivities("whole")
-    monkeypatch.setattr("fp4mix.network.runners.nemotron_h._SEGMENT_TOKENS", 16)
+    monkeypatch.setattr("fp4mix.network.adapters._SEGMENT_TOKENS", 26)
     assert whole and first_layers_sensitivities("cut") == pytest.approx(whole, rel=1e-3)
 
 
