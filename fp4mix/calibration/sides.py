@@ -57,7 +57,7 @@ class RoundedModel:
 
     def quantized(self, weights: Iterable[Weight]) -> list[Entry]:
         entries = (self.plan.entries.get(weight.name) for weight in weights)
-        return [entry for entry in entries if entry and entry.format]
+        return [entry for entry in entries if entry and entry.format and not entry.is_carried]
 
     @torch.no_grad()
     def finish_layer(self) -> None:

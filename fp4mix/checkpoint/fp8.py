@@ -78,6 +78,20 @@ class Fp8Checkpoint(Checkpoint):
             rows[first:last] = values.take(codes[first:last].view(np.uint8)) * own
         return rows
 
+    def has_blocks(self, name: str, side: int) -> bool:
+        """Whether the tensor is E4M3, and one scale covers each square of this side."""
+        if name not in self.scalings or self.stored.tensors[name].dtype != "F8_E4M3":
+            return False
+        scaling = self.scalings[name]
+        sizes = (scaling.matrix_rows, self.tensors[name].shape[-1])
+        return all(own % side == 0 or own >= size for own, size in zip(scaling.block, sizes, strict=True))
+
+    def read_blocks(self, name: str, start: int, stop: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+        """The stored codes of rows that start a square of `has_blocks`, and an F32 scale for each square."""
+        codes = self.stored.read_rows(name, start, stop)
+        columns = np.arange(0, codes.shape[1], side) // self.scalings[name].block[1]
+        return codes, self._row_scales(name, start, stop)[::side].take(columns, axis=1)
+
     def _row_scales(self, name: str, start: int, stop: int) -> np.ndarray:
         """F32 [rows, blocks a row]."""
         scaling = self.scalings[name]
@@ -184,6 +198,11 @@ def declared_blocks(checkpoint: Checkpoint) -> list[Block] | None:
     descriptions = [config[key] for config in configs for key in _KEYS if config.get(key)]
     if HF_QUANT_CONFIG_NAME in checkpoint.store.sizes:
         descriptions.append(read_json(checkpoint.store, HF_QUANT_CONFIG_NAME))
+    if sign := _sign_of_mxfp4(checkpoint, descriptions):
+        raise InputError(
+            f"{checkpoint.store.label} is already quantized, to MXFP4 ({sign}), which fp4mix cannot read. "
+            "Serve it as it is, or pass a BF16 or FP8 version."
+        )
     obstacles = [obstacle for description in descriptions for obstacle in _obstacles(description)]
     obstacles += [
         f"it has the tensor {name}" for name in checkpoint.tensors if name.endswith(_PACKED_SUFFIXES)
@@ -197,6 +216,15 @@ def declared_blocks(checkpoint: Checkpoint) -> list[Block] | None:
         return None
     blocks = (block for description in descriptions for block in _blocks(description))
     return list(dict.fromkeys(_checked(block, checkpoint.store.label) for block in blocks if block))
+
+
+def _sign_of_mxfp4(checkpoint: Checkpoint, descriptions: Sequence[Any]) -> str | None:
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype in ("U8", "I8"):
+            scale = checkpoint.tensors.get(re.sub(r"_blocks$", "_scales", re.sub(r"weight$", "scale", name)))
+            if scale and scale is not tensor and scale.dtype in ("U8", "F8_E8M0"):
+                return f"see {scale.name}"
+    return "says its config" if "mxfp4" in str(descriptions).lower() else None
 
 
 def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,7 +54,8 @@ def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     return (math.prod(shape[:-1]), shape[-1]) if shape else (1, 1)
 
 
-def row_runs(rows: int, columns: int, elements: int) -> list[tuple[int, int]]:
-    """Cut a matrix into runs of whole rows of about this many elements."""
+def row_runs(rows: int, columns: int, elements: int, multiple: int = 1) -> list[tuple[int, int]]:
+    """Cut a matrix into runs of whole rows of about this many elements, starting at multiples."""
     step = max(1, elements // max(1, columns))
+    step += -step % multiple
     return [(start, min(rows, start + step)) for start in range(0, rows, step)]

@@ -58,7 +58,7 @@ def make_target(model: Model, recipe: Recipe, options: PlanOptions) -> Target:
     if model.cannot_run and plan.calibrated:
         raise InputError(
             f"This export needs calibration, and {model.cannot_run}. Pass --rounding search with a recipe "
-            "that uses only nvfp4-w4a16 or fp8-dynamic and leaves the KV cache alone."
+            "that uses only nvfp4-w4a16, fp8-dynamic or fp8-block and leaves the KV cache alone."
         )
     if model.cannot_run:
         notes.append(

@@ -8,10 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.tensors import QUANTIZABLE_DTYPES, row_runs
 from fp4mix.export.targets.base import Target
 from fp4mix.machine import run_in_threads
 from fp4mix.models.weights import Weight, finite_magnitude
+from fp4mix.quantize.formats.fp8 import FP8_BLOCK, fp8_parts
 from fp4mix.quantize.rounding import Piece, round_rows
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.plan import Entry
@@ -43,10 +45,12 @@ class _Encoder:
         groups: dict[str, list[Entry]] = defaultdict(list)
         copies: list[Task] = []
         for entry in entries:
-            if entry.format:
+            if entry.is_carried:
+                copies += [partial(self._carry, entry.weight, *run) for run in _runs(entry)]
+            elif entry.format:
                 groups[entry.weight.fused_name].append(entry)
             else:
-                copies += [partial(self._copy, entry.weight, *run) for run in _runs(entry.weight)]
+                copies += [partial(self._copy, entry.weight, *run) for run in _runs(entry)]
         tasks = [task for group in groups.values() for task in self._tasks(group)]
         if self._ranks.count == 1:
             self._run_and_put([*tasks, *copies])
@@ -72,7 +76,7 @@ class _Encoder:
     def _tasks(self, group: list[Entry]) -> list[Task]:
         if sum(entry.weight.parameters for entry in group) <= _HELD_ELEMENTS:
             return [partial(self._encode_group, group)]
-        runs = [(entry, *run) for entry in group for run in _runs(entry.weight)]
+        runs = [(entry, *run) for entry in group for run in _runs(entry)]
         amax = 0.0
         if any(entry.format and entry.format.has_global_scale for entry in group):
             mine = [partial(self._magnitude, *run) for run in self._ranks.mine(runs)]
@@ -84,6 +88,13 @@ class _Encoder:
         if weight.must_be_finite and weight.dtype in QUANTIZABLE_DTYPES:
             finite_magnitude(weight, rows)
         return [Piece(weight.name, start, stop - start, {"weight": rows})]
+
+    def _carry(self, weight: Weight, start: int, stop: int) -> list[Piece]:
+        source, first = self._model.checkpoint, weight.first_row
+        assert isinstance(source, Fp8Checkpoint)
+        codes, scales = source.read_blocks(weight.tensor, first + start, first + stop, FP8_BLOCK)
+        finite_magnitude(weight, self._model.read(weight, start, stop))
+        return [Piece(weight.name, start, stop - start, fp8_parts(codes, scales), weight_error=(0.0, 0.0))]
 
     def _magnitude(self, entry: Entry, start: int, stop: int) -> float:
         return finite_magnitude(entry.weight, self._model.read(entry.weight, start, stop))
@@ -100,7 +111,7 @@ class _Encoder:
         return [
             self._encode(entry, start, matrix[start:stop], amax)
             for entry, matrix in held
-            for start, stop in _runs(entry.weight)
+            for start, stop in _runs(entry)
         ]
 
     def _encode(self, entry: Entry, first_row: int, rows: np.ndarray, amax: float) -> Piece:
@@ -119,5 +130,6 @@ def _device_for(device: str, calibrated: bool) -> str:
     return str(choose_device(device))
 
 
-def _runs(weight: Weight) -> list[tuple[int, int]]:
-    return row_runs(weight.rows, weight.columns, _RUN_ELEMENTS)
+def _runs(entry: Entry) -> list[tuple[int, int]]:
+    block_rows = entry.format.block_rows if entry.format else 1
+    return row_runs(entry.weight.rows, entry.weight.columns, _RUN_ELEMENTS, block_rows)

@@ -165,6 +165,7 @@ class _Describer:
             expert=int(routed[2]) if routed else None,
             protected=protected,
             fused=fused,
+            leads=role.leads,
             group=routed[1] if routed else fused,
             split=role.split,
             on_request=role.on_request,

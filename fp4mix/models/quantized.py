@@ -6,26 +6,42 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from fp4mix.checkpoint.quant_config import MIXED, QuantConfig
 from fp4mix.checkpoint.source import Checkpoint
-from fp4mix.checkpoint.tensors import StoredTensor
+from fp4mix.checkpoint.tensors import StoredTensor, TensorSpec
 from fp4mix.errors import InputError
 from fp4mix.models.describe import assign_roles
 from fp4mix.models.model import Model
 from fp4mix.models.shapes import meaning
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.formats.base import Parts
+from fp4mix.quantize.formats.base import Format
+from fp4mix.quantize.formats.fp8 import Fp8, Fp8Block
+from fp4mix.quantize.formats.nvfp4 import Nvfp4
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS, VllmFormat
 
 FORMATS = {number_format.algorithm: number_format for number_format in VLLM_FORMATS.values()}
 _KNOWN = ", ".join(FORMATS)
-SCALE_PARTS = ("weight_scale", "weight_scale_2", "input_scale")
+_ROUTED_BLOCK_SCALE = "weight_scale_inv"
+SCALE_PARTS = ("weight_scale", _ROUTED_BLOCK_SCALE, "weight_scale_2", "input_scale")
 _SCALES = {*SCALE_PARTS, "k_scale", "v_scale", "q_scale"}
+_INPUT_SCALE = TensorSpec("input_scale", "F32", ())
 _ROUTED = re.compile(r"(.*\.experts)\.\d+\.[^.]+")
+
+
+@cache
+def stored_parts(number_format: Format, shape: tuple[int, ...], is_routed: bool) -> Mapping[str, TensorSpec]:
+    """The tensors that vLLM expects of a matrix, by part, each with the last word of its name."""
+    specs = {part: TensorSpec(part, *spec) for part, spec in number_format.part_specs(*shape).items()}
+    if number_format.input_range is not None:
+        specs["input_scale"] = _INPUT_SCALE
+    if is_routed and isinstance(number_format, Fp8Block):
+        # Another of vLLM's loaders takes these. The numbers are the same, despite the name.
+        specs["weight_scale"] = TensorSpec(_ROUTED_BLOCK_SCALE, "F32", specs["weight_scale"].shape[::2])
+    return specs
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,22 +52,18 @@ class DecodedCheckpoint(Checkpoint):
     # The stored tensors of each quantized matrix, by its name and then by part.
     parts: Mapping[str, Mapping[str, StoredTensor]]
 
-    def read_parts(self, name: str, start: int, stop: int) -> Parts:
-        """The matrix must have its format's parts."""
-        parts = {}
-        for part, tensor in self.parts[name].items():
-            if len(tensor.shape) == 2:
-                parts[part] = self.stored.read_rows(tensor.name, start, stop)
-            else:
-                values = self.stored.read(tensor.name).ravel()
-                parts[part] = values.reshape(()) if values.size == 1 else values[start:stop]
-        return parts
-
     def read_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A quantized matrix must have its format's parts."""
+        rows = self.stored.read_rows(name, start, stop)
         if name not in self.parts:
-            return self.stored.read_rows(name, start, stop)
-        codec = VLLM_FORMATS["nvfp4-w4a16" if self.parts[name]["weight"].dtype == "U8" else "fp8"]
-        return codec.decode(self.read_parts(name, start, stop))
+            return rows
+        scale = self.parts[name]["weight_scale"]
+        if self.parts[name]["weight"].dtype != "U8":
+            codec = Fp8Block() if len(scale.shape) > 1 else Fp8()
+            return codec.decode({"weight": rows, "weight_scale": self.stored.read(scale.name)}, start)
+        overall = self.stored.read(self.parts[name]["weight_scale_2"].name).reshape(())
+        blocks = self.stored.read_rows(scale.name, start, stop)
+        return Nvfp4().decode({"weight": rows, "weight_scale": blocks, "weight_scale_2": overall})
 
 
 @dataclass(frozen=True)
@@ -122,24 +134,25 @@ class QuantizedModel:
 
     def part_faults(self, weight: Weight, number_format: VllmFormat) -> Iterator[str]:
         algorithm, parts = number_format.algorithm, self.checkpoint.parts.get(weight.name)
-        wanted = number_format.part_specs(weight.rows, weight.columns)
+        wanted = dict(stored_parts(number_format, (weight.rows, weight.columns), weight.expert is not None))
         found = parts["weight"].dtype if parts else weight.dtype
-        if not parts or found != wanted["weight"][0] or len(weight.shape) != 2:
-            yield f"{weight.name} is {found}, and {algorithm} needs a {wanted['weight'][0]} matrix."
+        if not parts or found != wanted["weight"].dtype or len(weight.shape) != 2:
+            yield f"{weight.name} is {found}, and {algorithm} needs a {wanted['weight'].dtype} matrix."
             return
         if weight.columns % number_format.row_multiple:
             yield f"{weight.name} has {weight.columns} inputs, which do not make whole blocks."
             return
         # vLLM drops the input scale of a format that has none.
-        if number_format.input_range is not None or "input_scale" in parts:
-            wanted["input_scale"] = ("F32", ())
-        for part, (dtype, shape) in wanted.items():
-            if (tensor := parts.get(part)) is None:
-                yield f"{weight.module}.{part} is missing, which {algorithm} needs."
-            elif tensor.dtype != dtype or tensor.shape not in (shape, shape or (1,)):
+        if "input_scale" in parts:
+            wanted["input_scale"] = _INPUT_SCALE
+        for part, spec in wanted.items():
+            tensor, name = parts.get(part), f"{weight.module}.{spec.name}"
+            if tensor is None or tensor.name != name:
+                yield f"{name} is missing, which {algorithm} needs."
+            elif tensor.dtype != spec.dtype or tensor.shape not in (spec.shape, spec.shape or (1,)):
                 yield (
-                    f"{tensor.name} is {tensor.dtype} {list(tensor.shape)}, and {algorithm} needs "
-                    f"{dtype} {list(shape)}."
+                    f"{name} is {tensor.dtype} {list(tensor.shape)}, and {algorithm} needs "
+                    f"{spec.dtype} {list(spec.shape)}."
                 )
         for part in parts.keys() - wanted.keys():
             yield f"{parts[part].name} is no part of {algorithm}, and vLLM has no place for it."
@@ -192,6 +205,8 @@ def describe_quantized(stored: Checkpoint, config: QuantConfig) -> QuantizedMode
         scales = {
             part: stored.tensors[module + part] for part in SCALE_PARTS if module + part in stored.tensors
         }
+        if _ROUTED_BLOCK_SCALE in scales and "weight_scale" not in scales:
+            scales["weight_scale"] = scales.pop(_ROUTED_BLOCK_SCALE)
         in_blocks = tensor.dtype == "U8" and len(tensor.shape) == 2
         if scales or tensor.dtype == "F8_E4M3" or (in_blocks and module.endswith("_proj.")):
             parts[name] = {"weight": tensor, **scales}

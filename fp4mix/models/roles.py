@@ -20,6 +20,7 @@ class Role:
     split: Split | None = None
     # vLLM's name for the matrix that it joins this one into.
     fused_as: str | None = None
+    leads: bool = False
     protected: str | None = None
     on_request: bool = False
 
@@ -42,8 +43,11 @@ _LINEAR_ATTENTION = _matrices(
     "q_proj k_proj v_proj in_proj_qkvz in_proj_ba f_b_proj g_b_proj", "o_proj out_proj"
 )
 _MAMBA = _matrices("", "out_proj", "in_proj")
-_FUSED_EVERYWHERE = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj")
-_FUSED_EVERYWHERE |= dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj")
+_FUSED_EVERYWHERE = (
+    ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    ("gate_up_proj", ("gate_proj", "up_proj")),
+    ("gate_up_proj", ("w1", "w3")),
+)
 
 MLP_BLOCKS = ("mlp", "mlps", "mlp_block", "feed_forward", "ffn", "moe", "block_sparse_moe", "shared_mlp", "")
 _ATTENTION_BLOCKS = {"self_attn", "self_attention", "attn", "attention"}
@@ -69,13 +73,14 @@ def role_in_layer(module: str, neighbours: Set[str], family: Family) -> Role:
     if name in ("fc1_latent_proj", "fc2_latent_proj"):
         return Role("latent")
     component, known = _kind_of_block(parents, name, neighbours)
-    joined = (whole for whole, parts in family.fused.items() if name in parts and neighbours >= {*parts})
-    fused_as = next(joined, None) if known else None
-    if not fused_as and name not in known:
+    declared = [(whole, parts) for whole, parts in family.fused.items() if known and neighbours >= {*parts}]
+    if name not in known and not any(name in parts for _, parts in declared):
         return Role(component, protected=UNKNOWN_MODULE)
+    joined = (fusion for fusion in (*declared, *_FUSED_EVERYWHERE) if name in fusion[1])
+    fused_as, parts = next(joined, (None, (name,)))
     # Recipes were stored while wildcards left these alone.
     on_request = component == "linear_attention" or block == "indexer" or name in _LOW_RANK
-    return Role(component, known.get(name, "rows"), fused_as or _FUSED_EVERYWHERE.get(name), None, on_request)
+    return Role(component, known.get(name, "rows"), fused_as, name != parts[-1], on_request=on_request)
 
 
 def _kind_of_block(
@@ -95,7 +100,7 @@ def _kind_of_block(
         return "attention", {"wq_b": None} if block == "indexer" else {}
     if block == "experts":
         return "experts", _MLP
-    if block in _SHARED_EXPERTS:
+    if block in _SHARED_EXPERTS or parents == ["mlp", "shared_mlp"]:
         return "shared_experts", _MLP
     if block in (*MLP_BLOCKS, "mixer") and name in _MLP:
         return "mlp", _MLP

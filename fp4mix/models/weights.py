@@ -37,6 +37,8 @@ class Weight:
     protected: str | None = None
     # Matrices with the same `fused` become one in vLLM, under one global scale.
     fused: str = ""
+    # Whether the rows of a partner follow its own there.
+    leads: bool = False
     # Matrices with the same `group` must have the same format.
     group: str = ""
     split: Split | None = None

@@ -20,7 +20,7 @@ from fp4mix.recipes.schema import KEEP, Component, Recipe, Rule
 
 _FOUR_BITS, _EIGHT_BITS = "nvfp4-w4a16", "fp8"
 # What a rule's own format stands in for.
-_REPLACES = {"nvfp4-w4a4": _FOUR_BITS, "fp8-dynamic": _EIGHT_BITS}
+_REPLACES = {"nvfp4-w4a4": _FOUR_BITS, "fp8-dynamic": _EIGHT_BITS, "fp8-block": _EIGHT_BITS}
 # A tensor's entry in a safetensors header, without its name. The exact size depends on the whole choice.
 _HEADER_ENTRY_BYTES = 75
 

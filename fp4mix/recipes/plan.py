@@ -29,6 +29,8 @@ class Entry:
     size: int
     # The row of the outputs where it starts.
     first_row: int = 0
+    # Whether the source has it in this format already, so that its codes and scales are copied.
+    is_carried: bool = False
 
     @property
     def format_name(self) -> str:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cache
 
+from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.errors import InputError
 from fp4mix.models.config import splits_over
 from fp4mix.models.families.declared import UNKNOWN
 from fp4mix.models.model import Model
+from fp4mix.models.quantized import stored_parts
 from fp4mix.models.shapes import misfits
 from fp4mix.models.weights import Weight
-from fp4mix.quantize.formats.base import Format, PartSpecs
+from fp4mix.quantize.formats.base import Format
+from fp4mix.quantize.formats.fp8 import FP8_BLOCK, Fp8Block
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.recipes.matching import match_rules
@@ -80,26 +82,23 @@ def plan_entry(model: Model, weight: Weight, number_format: Format | None) -> En
         return Entry(
             weight, None, {"weight": model.checkpoint.tensors[weight.tensor]}, size, weight.first_row
         )
-    parts, size = _parts(number_format, weight.shape)
-    return Entry(weight, number_format, _PartTensors(weight.module, parts), size)
-
-
-@cache
-def _parts(number_format: Format, shape: tuple[int, ...]) -> tuple[PartSpecs, int]:
-    parts = number_format.part_specs(*shape)
-    if number_format.input_range is not None:
-        parts = parts | {INPUT_SCALE: ("F32", ())}
-    return parts, sum(TensorSpec(part, *spec).size for part, spec in parts.items())
+    parts = stored_parts(number_format, weight.shape, weight.expert is not None)
+    source = model.checkpoint
+    has_blocks = isinstance(source, Fp8Checkpoint) and source.has_blocks(weight.tensor, FP8_BLOCK)
+    is_carried = has_blocks and isinstance(number_format, Fp8Block) and not weight.turned
+    size = sum(spec.size for spec in parts.values())
+    return Entry(weight, number_format, _PartTensors(weight.module, parts), size, is_carried=is_carried)
 
 
 class _PartTensors(Mapping[str, TensorSpec]):
     """Named on demand: Bolt has 84,000 of them, and its plan's table needs none."""
 
-    def __init__(self, module: str, parts: PartSpecs) -> None:
+    def __init__(self, module: str, parts: Mapping[str, TensorSpec]) -> None:
         self._module, self._parts = module, parts
 
     def __getitem__(self, part: str) -> TensorSpec:
-        return TensorSpec(f"{self._module}.{part}", *self._parts[part])
+        spec = self._parts[part]
+        return TensorSpec(f"{self._module}.{spec.name}", spec.dtype, spec.shape)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._parts)
@@ -112,6 +111,8 @@ def why_unfit(weight: Weight, number_format: Format) -> str | None:
     """Why vLLM could not load this matrix in this format."""
     if weight.columns % number_format.row_multiple:
         return f"its rows have {weight.columns} inputs, not a multiple of {number_format.row_multiple}"
+    if isinstance(number_format, Fp8Block):
+        return _why_unfit_for_blocks(weight)
     if weight.expert is None:
         return None
     if number_format.name == "fp8-dynamic":
@@ -122,11 +123,21 @@ def why_unfit(weight: Weight, number_format: Format) -> str | None:
     return None
 
 
+def _why_unfit_for_blocks(weight: Weight) -> str | None:
+    if weight.component == "lm_head" or (weight.component == "mamba" and weight.split is None):
+        return "vLLM's loader for it takes no block scales"
+    is_gated = weight.module.endswith((".gate_up_proj", ".input_linear"))
+    rows = weight.rows // 2 if is_gated else weight.rows
+    if rows % FP8_BLOCK and (weight.leads or is_gated):
+        return f"vLLM joins its {rows} rows to others, which takes a multiple of {FP8_BLOCK}"
+    return None
+
+
 def _check_fit(entry: Entry) -> None:
     if entry.weight.component == "draft" and INPUT_SCALE in entry.outputs:
         raise InputError(
             f"{entry.weight.name} cannot be {entry.format_name}: draft layers are outside the forward pass, "
-            "so calibration finds no input scale for them. Give them nvfp4-w4a16."
+            "so calibration finds no input scale for them. Give them nvfp4-w4a16 or fp8-block."
         )
     if entry.format and (reason := why_unfit(entry.weight, entry.format)):
         raise InputError(
@@ -166,8 +177,17 @@ def _tensor_parallel_sizes(model: Model, entries: Collection[Entry]) -> tuple[in
         for entry in entries
         if entry.weight.split == "columns" and len(entry.weight.shape) == 2
     }
+    # Where it cuts the outputs, they must too. Each GPU gets at least one whole key head.
+    key_heads = model.text_config.get("num_key_value_heads")
+    tall = {
+        (entry.weight.rows, key_heads if entry.weight.module.endswith((".k_proj", ".v_proj")) else None)
+        for entry in entries
+        if entry.weight.split == "rows" and isinstance(entry.format, Fp8Block)
+    }
     return tuple(
         gpus
         for gpus in _TENSOR_PARALLEL_SIZES
-        if splits_over(model.text_config, gpus) and all(count % gpus == 0 for count in blocks)
+        if splits_over(model.text_config, gpus)
+        and all(count % gpus == 0 for count in blocks)
+        and (gpus == 1 or all(rows % (min(gpus, most or gpus) * FP8_BLOCK) == 0 for rows, most in tall))
     )

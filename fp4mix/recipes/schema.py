@@ -59,6 +59,7 @@ _FORMAT_ALIASES = {
     "w4a16-nvfp4": "nvfp4-w4a16",
     "w4a4-nvfp4": "nvfp4-w4a4",
     "fp8-per-channel-per-token": "fp8-dynamic",
+    "fp8-pb-wo": "fp8-block",
 }
 
 

@@ -51,9 +51,13 @@ def _read_factors(
     values = {}
     for scale, data in _pieces(quantized.checkpoint, scales):
         numbers = memoryview(data).cast("f")
-        if (bad := next((number for number in numbers if not 0 < number < math.inf), None)) is not None:
+        # An FP8 source may give a block of zeros the scale 0.
+        checked = (
+            (number for number in numbers if number) if len(scale.shape) > 1 and any(numbers) else numbers
+        )
+        if (bad := next((number for number in checked if not 0 < number < math.inf), None)) is not None:
             findings.problems.append(f"{scale.name} holds {bad:g}, where a positive number belongs.")
-        elif len(numbers) == 1:
+        elif scale.shape in ((), (1,)):
             values[scale.name] = numbers[0]
     return values
 

@@ -246,3 +246,23 @@ def test_our_own_fp8_export_is_no_source(tiny, tmp_path):
     ).output
     with pytest.raises(InputError, match="already quantized: it is an export of fp4mix"):
         plan_export(out)
+
+
+@pytest.mark.parametrize(
+    ("codes", "scale", "description"),
+    [
+        (("weight", np.int8), ("scale", float8_e8m0fnu), BLOCKS),
+        (("weight_blocks", np.uint8), ("weight_scales", np.uint8), BLOCKS),
+        (("weight_packed", np.uint8), ("weight_scale", np.uint8), {"format": "mxfp4-pack-quantized"}),
+    ],
+)
+def test_mxfp4_is_refused_by_name(tiny, tmp_path, codes, scale, description):
+    def pack(tensors):
+        del tensors[f"{UP}.weight"], tensors[f"{UP}.weight_scale_inv"]
+        put(codes[0], np.ones((192, 64), codes[1]))(tensors)
+        put(scale[0], np.ones((192, 4), scale[1]))(tensors)
+
+    fp8, _ = fp8_and_twin(tiny("llama"), tmp_path, change=pack)
+    edit_json(fp8 / "config.json", lambda config: config.update(quantization_config=description))
+    with pytest.raises(InputError, match="to MXFP4"):
+        plan_export(fp8)

@@ -9,7 +9,7 @@ from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from tests.support.matrices import awkward_matrix
 from tests.support.reference_codecs import nearest
 
-INPUTS = torch.from_numpy(awkward_matrix(12, 64, dtype=np.float32)).reshape(3, 4, 64)
+INPUTS = torch.from_numpy(awkward_matrix(12, 128, dtype=np.float32)).reshape(3, 4, 128)
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.0371])

@@ -187,9 +187,9 @@ def test_runs_of_rows_on_threads_give_the_bytes_of_the_whole(number_format, sear
 @pytest.mark.parametrize("number_format", VLLM_FORMATS.values(), ids=VLLM_FORMATS)
 def test_parts_are_as_planned(number_format):
     names = {"uint8": "U8", "float8_e4m3fn": "F8_E4M3", "float32": "F32"}
-    parts = encode(number_format, random_matrix(3, 32))
+    parts = encode(number_format, random_matrix(130, 256))
     found = {name: (names[array.dtype.name], array.shape) for name, array in parts.items()}
-    assert found == number_format.part_specs(3, 32)
+    assert found == number_format.part_specs(130, 256)
 
 
 @every_encoder
@@ -265,9 +265,11 @@ import hashlib
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from tests.support.matrices import awkward_matrix, random_importance
 
-digest, weight = hashlib.sha256(), awkward_matrix(200, 528)
+digest = hashlib.sha256()
 for number_format in VLLM_FORMATS.values():
-    for options in ({}, {"search": True}, {"search": True, "importance": random_importance(528)}):
+    columns = 528 - 528 % number_format.row_multiple
+    weight = awkward_matrix(200, columns)
+    for options in ({}, {"search": True}, {"search": True, "importance": random_importance(columns)}):
         parts = number_format.encode(weight, 21, **options)
         for array in (*parts.values(), number_format.decode(parts)):
             digest.update(array.tobytes())

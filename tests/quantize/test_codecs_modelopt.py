@@ -17,6 +17,7 @@ PRESETS = {
     "nvfp4-w4a4": "NVFP4_DEFAULT_CFG",
     "fp8": "FP8_DEFAULT_CFG",
     "fp8-dynamic": "FP8_PER_CHANNEL_PER_TOKEN_CFG",
+    "fp8-block": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG",
 }
 LARGEST_INPUT = 13.75
 
@@ -53,7 +54,8 @@ def our_parts(name, weight):
 @pytest.mark.parametrize("name", VLLM_FORMATS)
 def test_the_bytes_are_modelopts(name, dtype):
     # Row 2 needs subnormal block scales, which the next test covers.
-    for weight in (random_matrix(96, 576, 1, dtype), np.delete(awkward_matrix(64, 208, 2, dtype), 2, axis=0)):
+    weights = random_matrix(96, 576, 1, dtype), np.delete(awkward_matrix(64, 208, 2, dtype), 2, axis=0)
+    for weight in [random_matrix(256, 384, 1, dtype)] if name == "fp8-block" else weights:
         assert_same_parts(our_parts(name, weight), modelopt_parts(name, weight))
 
 

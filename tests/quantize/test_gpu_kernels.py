@@ -64,6 +64,10 @@ def test_fp8_takes_any_row_length(name):
         check_encoder(name, "max", weight, absolute_max(weight))
 
 
+def test_fp8_blocks_give_the_cpus_bytes():
+    check_encoder("fp8-block", "max", awkward_matrix(130, 256), 0.0)
+
+
 def problem(batch, rows, columns):
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(batch, 512, columns, generator=generator)
@@ -153,4 +157,6 @@ if not INTERPRETED:
         for number_format in VLLM_FORMATS.values():
             parts = encode_on("cuda", number_format, weight, 1.0, search=True)
             ends = {name: array[-4:] if array.ndim else array for name, array in parts.items()}
+            if number_format.block_rows > 1:
+                ends["weight_scale"] = ends["weight_scale"][-1:]
             assert_same_parts(ends, number_format.encode(last_rows, 1.0, search=True))

@@ -18,7 +18,7 @@ DTYPES = {
     "I64": np.int64,
 }
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
-SCALES = (".weight_scale", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale")
+SCALES = (".weight_scale", ".weight_scale_inv", ".weight_scale_2", ".input_scale", ".k_scale", ".v_scale")
 STACKED_INPUT = re.compile(r"(.*)\.(?:input_linear\.weight|experts\.gate_up_proj)")
 STACKED_OUTPUT = re.compile(r"(.*)\.(?:output_linear\.weight|experts\.down_proj)")
 ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
@@ -44,10 +44,13 @@ def read_tensors(folder):
 
 
 def decode_weight(name, stored):
-    weight, scale = stored[name], stored.get(name + "_scale")
+    weight, scale = stored[name], stored.get(name + "_scale", stored.get(name + "_scale_inv"))
     if scale is None:
         return weight if weight.dtype.kind in "iu" else weight.astype(np.float32)
     scale = scale.astype(np.float32)
+    if weight.dtype != np.uint8 and scale.ndim > 1:
+        spread = np.kron(scale.reshape(len(scale), -1), np.ones((128, 128), np.float32))
+        return weight.astype(np.float32) * spread[: weight.shape[0], : weight.shape[1]]
     if weight.dtype != np.uint8:
         return weight.astype(np.float32) * scale.reshape(-1, 1)
     values = E2M1[np.stack([weight & 15, weight >> 4], axis=-1)].reshape(len(weight), -1, 16)

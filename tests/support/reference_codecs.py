@@ -56,3 +56,13 @@ def encode_fp8(weight, amax):
 
 def decode_fp8(parts):
     return parts["weight"].astype(F32) * parts["weight_scale"].reshape(-1, 1)
+
+
+def encode_fp8_block(weight):
+    rows, columns = weight.shape
+    codes, scales = np.empty(weight.shape, e4m3), np.empty((-(-rows // 128), 1, columns // 128, 1), F32)
+    for row, column in np.ndindex(scales.shape[::2]):
+        place = np.s_[128 * row : 128 * row + 128, 128 * column : 128 * column + 128]
+        block = encode_fp8(weight[place], np.abs(weight[place].astype(F32)).max() or 448)
+        codes[place], scales[row, 0, column, 0] = block["weight"], block["weight_scale"]
+    return {"weight": codes, "weight_scale": scales}

@@ -11,6 +11,7 @@ import numpy as np
 from fp4mix.calibration.findings import Inputs
 from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.writer import FileLayout, TensorWriter
+from fp4mix.errors import Fp4mixError
 from fp4mix.quantize.rounding import Piece
 from fp4mix.recipes.plan import Entry, Plan
 from fp4mix.recipes.schema import Recipe
@@ -79,9 +80,14 @@ class Target(ABC):
 
     def store(self, writer: TensorWriter, entry: Entry, piece: Piece) -> None:
         """Called from several threads."""
+        first_row = entry.first_row + piece.first_row
+        block_rows = entry.format.block_rows if entry.format else 1
+        if first_row % block_rows:
+            raise Fp4mixError(f"{piece.name} was cut within a block of rows. This is a bug in fp4mix.")
         for part, array in piece.parts.items():
-            row = entry.first_row + piece.first_row if array.ndim else 0
-            writer.write(entry.outputs[part].name, array, row * (array.nbytes // piece.rows))
+            tall = 1 if part == "weight" else block_rows
+            offset = first_row // tall * (array.nbytes // -(-piece.rows // tall)) if array.ndim else 0
+            writer.write(entry.outputs[part].name, array, offset)
 
     @abstractmethod
     def finish(self, folder: Path, kept: Path) -> list[str]:

@@ -57,6 +57,8 @@ class VllmTarget(Target):
     @property
     def notes(self) -> list[str]:
         notes = [*super().notes, *describe_gaps(self.plan.model.checkpoint)]
+        if carried := sum(entry.is_carried for entry in self.plan.entries.values()):
+            notes.append(f"{carried:,} fp8-block matrices keep the source's codes and scales.")
         if self._adds_parser and PARSER_FILE in self._found.kept:
             notes.append(
                 f"fp4mix's {PARSER_FILE} replaces the source's copy. "

@@ -16,10 +16,10 @@ def round_to_fp8(inputs: Tensor, scale: float | Tensor) -> Tensor:
     return _nearest_e4m3(inputs.float() / scale).mul_(scale).to(inputs.dtype)
 
 
-def round_tokens_to_fp8(inputs: Tensor) -> Tensor:
+def round_tokens_to_fp8(inputs: Tensor, smallest_scale: float = _SMALLEST_TOKEN_SCALE) -> Tensor:
     """E4M3 under each token's own scale."""
     largest = inputs.abs().amax(-1, keepdim=True).float()
-    return round_to_fp8(inputs, (largest / E4M3_MAX).clamp_(min=_SMALLEST_TOKEN_SCALE))
+    return round_to_fp8(inputs, (largest / E4M3_MAX).clamp_(min=smallest_scale))
 
 
 def round_to_nvfp4(inputs: Tensor, global_scale: float) -> Tensor:

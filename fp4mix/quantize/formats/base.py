@@ -24,12 +24,14 @@ class Format(ABC):
     """A way to store a matrix of shape [outputs, inputs].
 
     Rows are independent once `amax` is known, so a large matrix can be encoded a run of rows at a time:
-    a part is either a scalar, the same for every run, or has one leading entry a row.
+    a part is either a scalar, the same for every run, or has one leading entry a row or block of rows.
     """
 
     name: str
     # The row length must be a multiple of this.
     row_multiple: int = 1
+    # This many rows share scales, so a run must start at a multiple of it.
+    block_rows: int = 1
     # A calibrated `input_scale` is the largest input over this. None: the format stores none.
     input_range: float | None = None
     # Whether one scale covers the matrix, which makes `amax` matter.

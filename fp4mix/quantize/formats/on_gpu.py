@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4mix.quantize.formats.base import Format, Parts
-from fp4mix.quantize.formats.fp8 import Fp8, fp8_parts, row_scales_for
+from fp4mix.quantize.formats.fp8 import Fp8, fp8_parts
 from fp4mix.quantize.formats.nvfp4 import Nvfp4, global_scale_for, nvfp4_parts
 from fp4mix.quantize.grids import BLOCK, E4M3_MAX, relative_importance, scale_for
 from fp4mix.quantize.kernels import gpu as gpu_kernels
@@ -35,11 +35,15 @@ def encode_on(
         packed, codes = gpu_kernels.encode_nvfp4(rows, float(global_scale), relative)
         return nvfp4_parts(packed.cpu().numpy(), codes.cpu().numpy(), global_scale)
     if isinstance(number_format, Fp8):
+        segments = number_format.segments(rows)
         if number_format.has_global_scale:
-            scale = scale_for(amax, E4M3_MAX)
+            scale = each = scale_for(amax, E4M3_MAX)
         else:
-            scale = row_scales_for(torch.linalg.vector_norm(rows, torch.inf, dim=1).float().cpu().numpy())
-        return fp8_parts(gpu_kernels.encode_fp8(rows, _as_tensor(scale).to(device)).cpu().numpy(), scale)
+            largest = torch.linalg.vector_norm(segments, torch.inf, dim=1).float().cpu().numpy()
+            scale = number_format.scales_for(largest, rows.shape)
+            each = number_format.segment_scales(scale, len(rows))
+        codes = gpu_kernels.encode_fp8(segments, _as_tensor(each).to(device))
+        return fp8_parts(codes.reshape(rows.shape).cpu().numpy(), scale)
     raise ValueError(f"{number_format.name} has no GPU encoder")
 
 
@@ -51,7 +55,9 @@ def decode_on(device: str | torch.device, number_format: Format, parts: Mapping[
         pairs = _e2m1_pairs(steps.device).index_select(0, there["weight"].flatten().int())
         return pairs.view(*steps.shape, BLOCK).mul_(steps[:, :, None]).flatten(1)
     if isinstance(number_format, Fp8):
-        return there["weight"].float().mul_(there["weight_scale"].reshape(-1, 1))
+        values = there["weight"].float()
+        scales = _as_tensor(number_format.segment_scales(parts["weight_scale"], len(values))).to(device)
+        return number_format.segments(values).mul_(scales[:, None]).reshape(values.shape)
     raise ValueError(f"{number_format.name} has no GPU decoder")
 
 
