@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -73,16 +74,17 @@ def splits_over(config: Config, gpus: int) -> bool:
 
 
 def why_not_runnable(whole: Config, text: Config, family: Family) -> str | None:
-    listed = _transformers_model_types()
-    if family is NEMOTRON_H or any(f'("{config.get("model_type")}",' in listed for config in (text, whole)):
+    kinds = {str(config.get("model_type")) for config in (text, whole)}
+    if family is NEMOTRON_H or kinds & _transformers_model_types():
         return None
     return f"the installed transformers lacks model_type {text.get('model_type')!r}"
 
 
 @cache
-def _transformers_model_types() -> str:
-    """The source of its tables of model types, without spaces. Importing them would take seconds."""
+def _transformers_model_types() -> set[str]:
+    """From the source of its tables, since importing them would take seconds."""
     spec = find_spec("transformers")
     folders = [Path(place, "models/auto") for place in (spec and spec.submodule_search_locations) or ()]
     files = (folder / name for folder in folders for name in ("auto_mappings.py", "configuration_auto.py"))
-    return "".join(word for file in files if file.is_file() for word in file.read_text("utf-8").split())
+    source = "".join(file.read_text("utf-8") for file in files if file.is_file())
+    return set(re.findall(r'"([\w.-]+)"[,:]\s*"\w+Config"', source))

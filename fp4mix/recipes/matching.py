@@ -104,10 +104,10 @@ def _require_effect(label: str, rule: Rule, weights: Collection[Weight], claimed
             reason = f"it selects no module. This model's components are {present}"
         raise InputError(f"{label} has no effect: {reason}. {remedy}")
     if rule.format != KEEP and all(weight.protected for weight in claimed):
-        largest = max(claimed, key=lambda weight: weight.parameters)
+        example = max(claimed, key=lambda weight: (weight.protected in _PASSED_OVER, weight.parameters))
         raise InputError(
-            f"{label} reaches only what must stay as it is, such as {largest.name}: "
-            f"{largest.protected}. {remedy}"
+            f"{label} reaches only what must stay as it is, such as {example.name}: "
+            f"{example.protected}. {remedy}"
         )
 
 
