@@ -28,8 +28,8 @@ _BYTES_A_THREAD, _BYTES_A_WEIGHT = 40 * _MIB, 6000
 _BATCH_COPIES = 8
 # A longer sample is a batch of its own. It takes copies of the residual stream and of the widest input.
 _STREAM_COPIES, _INPUT_COPIES = 4, 5
-# An expert's weights as read, as stacked with others and as rounded.
-_EXPERT_COPIES = 3
+# The guard holds two experts, as read and as stacked. Rounding one takes less.
+_EXPERT_COPIES = 4
 # Whatever spills, memory holds each token's id, and its place in the queue of each of its experts.
 _BYTES_A_TOKEN, _BYTES_A_ROUTE = 48, 40
 # The square matrices that are alive at once while a covariance is factored.
@@ -63,27 +63,31 @@ def estimate_needs(target: Target, tokens: int, processes: int = 1, longest: int
     column = _F32 * streams * tokens
     hidden = plan.model.width
     widest = max((entry.weight.columns for layer in layers for entry in _dense(layer)), default=hidden)
-    # The residual stream, a branch's input and its inner activations are held together.
-    activations = column * (2 * hidden + widest)
-    # Beside those, experts keep their inputs and outputs, and Gemma its embeddings and shared cache.
-    held = min((activations + 2 * column * hidden) // processes, CPU_ACTIVATION_BYTES)
+    residual = hidden * _largest(plan.model.text_config, "hc_mult", "hc_count", "altup_num_inputs", least=1)
+    # The residual stream, attention's output, and an MLP's input and inner activations are held together.
+    activations = column * (residual + 2 * hidden + widest)
+    # Beside those, experts keep their outputs, and Gemma its shared cache.
+    held = min((activations + column * hidden) // processes, CPU_ACTIVATION_BYTES)
     peaks = [_layer_memory(plan, layer, tokens, longest) for layer in layers]
     if target.request.target_size:
         peaks += [_measuring_memory(layer, longest) for layer in layers]
     memory += _TORCH_PROCESS + held + max(peaks)
-    memory += tokens * (_BYTES_A_TOKEN + _BYTES_A_ROUTE * _experts_a_token(plan.model.text_config))
+    routes = _largest(plan.model.text_config, "num_experts_per_tok", "top_k_experts", "moe_topk", least=0)
+    memory += tokens * (_BYTES_A_TOKEN + _BYTES_A_ROUTE * routes)
     # The residual stream is saved after each layer, and the copy before it stays until that is safe.
-    return Needs(memory, disk + (activations if held < activations // processes else 0) + 2 * column * hidden)
+    return Needs(
+        memory, disk + (activations if held < activations // processes else 0) + 2 * column * residual
+    )
 
 
 def _dense(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.weight.expert is None and len(entry.weight.shape) == 2]
 
 
-def _experts_a_token(config: Config) -> int:
+def _largest(config: Config, *keys: str, least: int) -> int:
     blocks = (config, *(config.get("block_configs") or ()))
-    counts = (block.get("num_experts_per_tok") for block in blocks if isinstance(block, dict))
-    return max((count for count in counts if isinstance(count, int)), default=0)
+    counts = (block.get(key) for block in blocks if isinstance(block, dict) for key in keys)
+    return max([least, *(count for count in counts if isinstance(count, int))])
 
 
 def _layer_memory(plan: Plan, entries: Sequence[Entry], tokens: int, longest: int) -> int:
