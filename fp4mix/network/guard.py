@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4mix.models.weights import Weight
 from fp4mix.network.deferred import overriding
 from fp4mix.network.forward import LayerPass
 from fp4mix.network.layers import Layer
@@ -54,21 +53,26 @@ def _routing(like: Tensor) -> tuple[Tensor, Tensor]:
 def _own_pass(layer: Layer) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Every matrix's output is made a leaf, so a gradient shows which of them are simply added up."""
     trace, leaves = layer.trace, {}
-    names = {step.weights[0]: step.output.key for step in layer.steps if step.output}
+    names = {
+        layer.skeleton.key(step.linear): step.output.key
+        for step in layer.steps
+        if step.linear and step.output
+    }
 
     def leaf(name: str, rows: Tensor) -> Tensor:
         leaves[name] = rows.detach().requires_grad_()
         return leaves[name].clone()
 
-    def multiply(weight: Weight, inputs: Tensor) -> Tensor:
-        outputs = layer.multiply(weight, inputs.detach())
-        return leaf(names[weight], outputs) if weight in names else outputs
+    class Whole(Stored):
+        def multiply(self, key: str, inputs: Tensor) -> Tensor:
+            outputs = inputs.detach() @ self.tensor(key).T
+            return leaf(names[key], outputs) if key in names else outputs
 
     def route(forward: Any, *args: Any, **kwargs: Any) -> Tensor:
         inputs, chosen, *_ = *args, *kwargs.values()
         return leaf("routed", forward(inputs.detach(), *_routing(chosen)))
 
-    values, state = Stored(layer.skeleton, layer.loader, multiply), dict(trace.probe)
+    values, state = Whole(layer.skeleton, layer.loader, layer.multiply), dict(trace.probe)
     routed = {s.entry: partial(route, s.entry.forward) for s in layer.steps if isinstance(s, RoutedStep)}
     rest = trace.arguments.store(snapshot(trace.probe_arguments), state)
     with torch.enable_grad(), layer.skeleton.filled(lambda key: values), overriding(routed):

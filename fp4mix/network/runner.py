@@ -95,6 +95,7 @@ class Runner:
 
         def trace(index: int, forward: Any, *args: Any, **kwargs: Any) -> Any:
             if index != self._index:
+                self._index = EMBEDDINGS
                 raise ValueError("its layers do not each run once, in order")
             given = snapshot(
                 (args, {k: v.copy() if isinstance(v, UserDict) else v for k, v in kwargs.items()})
@@ -110,6 +111,8 @@ class Runner:
                 steps = [Step([self.model.weights[str(self.model.head)]], module)]
             layouts = Layout(given, "hidden"), Layout(kept, "hidden")
             layouts[1].store(kept, state)
+            if "hidden" not in state:
+                raise ValueError("its output does not have a position for each token")
             if not state["hidden"].isfinite().all():
                 raise ValueError("it gives NaN or Inf whatever its weights are")
             for mapping in (each for each in kwargs.values() if isinstance(each, UserDict)):
@@ -131,13 +134,14 @@ class Runner:
         }
         traced = {module: partial(trace, index, module.forward) for index, module in enumerate(chain)}
         traced[skeleton.embedding] = partial(embed, skeleton.embedding.forward)
-        inside = (module for module in skeleton.names if chain[0] in module.modules())
-        self._decoder = next(module for module in inside if skeleton.head not in module.modules())
-        with overriding(forwards | traced), watching([self._decoder]) as calls:
+        first, head = (skeleton.names[module] for module in (chain[0], skeleton.head))
+        around = [each for each, name in skeleton.names.items() if first.startswith(f"{name}.")]
+        around = [each for each in around if not head.startswith(f"{skeleton.names[each]}.")]
+        with overriding(forwards | traced), watching(around) as calls:
             logits = self._forward(self._ids, values, {}, attend).logits
         if len(self.traces) <= count:
             raise ValueError("the model's forward pass leaves it out")
-        self._decoded = calls[0].output
+        self._decoder, self._decoded = calls[0].module, calls[0].output
         some = self._logits[0, :, :POSITIONS]
         if logits.shape != self._logits.shape or not torch.allclose(
             self._after_head(some, lambda key: self.noise), logits[0, :, :POSITIONS]

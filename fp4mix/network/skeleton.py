@@ -61,7 +61,8 @@ class Skeleton:
         lists = (module for module in self.names if isinstance(module, nn.ModuleList))
         self.layers = list(next(each for each in lists if first.startswith(self.names[each] + ".")))
         self.parameters: dict[str, Deferred] = {}
-        self.of_experts: set[str] = set()
+        # How many experts each of their parameters would hold.
+        self.experts: dict[str, int] = {}
         self._compute_buffers()
         for module in self.names:
             adapt(module, self.network.config.get_text_config())
@@ -91,7 +92,8 @@ class Skeleton:
         for module, end in ((self.embedding, model.embeddings), (self.head, model.head)):
             if end is None or module is None:
                 raise ValueError("its embeddings or its head cannot be found")
-            sources[self.key(module)] = [(end, None, None)]
+            if end not in (name for name, *_ in sources[self.key(module)]):
+                sources[self.key(module)] = [(end, None, None)]
         return dict(sources)
 
     def _compute_buffers(self) -> None:
@@ -112,8 +114,7 @@ class Skeleton:
                     key = self.key(module, name)
                     shape = empty.shape
                     if is_experts(module):
-                        shape = (HELD_EXPERTS, *shape[1:])
-                        self.of_experts.add(key)
+                        self.experts[key], shape = shape[0], (HELD_EXPERTS, *shape[1:])
                     dtype = torch.float32 if empty.is_floating_point() else empty.dtype
                     asks = {"fetch": partial(self._ask, "tensor", key), "_is_param": True}
                     asks["look_up"] = partial(self._ask, "look_up", key)
@@ -134,6 +135,12 @@ class Skeleton:
             case [(name, None, _)]:
                 return self.model.weights.get(name)
         return None
+
+    def matrices(self, key: str) -> list[Weight]:
+        """The quantizable weights that a linear layer's rows come from. transformers may join or split them."""
+        weights = [self.model.weights[name] for name, *_ in self.sources[key]]
+        fit = all(not each.protected and each.columns == self.parameters[key].shape[1] for each in weights)
+        return weights if fit else []
 
     @contextmanager
     def filled(self, values: Callable[[str], Values]) -> Iterator[None]:

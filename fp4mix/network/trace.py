@@ -109,24 +109,28 @@ def find_steps(skeleton: Skeleton, index: int, calls: Sequence[Call]) -> list[St
     steps: list[tuple[Step, Call]] = []
     for call in calls:
         if is_experts(call.module):
-            steps.append((_routed(own, call), call))
-        weight = skeleton.weight(skeleton.key(call.module)) if is_linear(call.module) else None
-        if not weight or weight.protected or weight.layer != index or counts[call.module] > 1:
-            continue
+            steps.append((_routed(skeleton, own, call), call))
+        weights = skeleton.matrices(skeleton.key(call.module)) if is_linear(call.module) else []
+        if foreign := next((weight for weight in weights if weight.layer != index), None):
+            raise ValueError(f"it shares {foreign.name} with another layer")
         leading = [size for size in first_tensor(call.inputs).shape[:-1] if size > 1]
-        if leading not in ([SAMPLES, POSITIONS], [SAMPLES * POSITIONS]):
+        if (
+            not weights
+            or counts[call.module] > 1
+            or leading not in ([SAMPLES, POSITIONS], [SAMPLES * POSITIONS])
+        ):
             continue
         alike = (step for step, first in steps if type(step) is Step and _same(first.inputs, call.inputs))
         if step := next(alike, None):
-            step.weights.append(weight)
+            step.weights += [weight for weight in weights if weight not in step.weights]
             step.linear = step.branch = step.output = None
             continue
         begun = {id(each) for _, earlier in steps for each in earlier.within}
         entry = next(
             each for each in call.within if id(each) not in begun and _same(each.inputs, call.inputs)
         )
-        step = Step([weight], entry.module)
-        if weight.rows == skeleton.model.width:
+        step = Step(weights, entry.module)
+        if [weight.rows for weight in weights] == [skeleton.model.width]:
             branch = next(each for each in call.within if _same(each.output, call.output))
             step.linear, step.branch = call.module, branch.module
             step.output = Layout(branch.output, f"branch{len(steps)}")
@@ -141,15 +145,17 @@ def find_steps(skeleton: Skeleton, index: int, calls: Sequence[Call]) -> list[St
     return [step for step, _ in steps]
 
 
-def _routed(weights: Sequence[Weight], call: Call) -> RoutedStep:
+def _routed(skeleton: Skeleton, weights: Sequence[Weight], call: Call) -> RoutedStep:
     if not tree_leaves(call.inputs)[1].numel():
         raise ValueError("num_experts_per_tok is 0")
     by_number: dict[int, list[Weight]] = defaultdict(list)
     for weight in weights:
         if weight.expert is not None and len(weight.shape) == 2:
             by_number[weight.expert].append(weight)
-    experts = []
-    for number in range(max(by_number, default=0) + 1):
+    count, experts = skeleton.experts[skeleton.key(call.module, "down_proj")], []
+    if len(by_number) != count:
+        raise ValueError(f"transformers gives its tokens {count} experts, and fp4mix finds {len(by_number)}")
+    for number in range(count):
         # By name the gate comes first, as gate_proj or as w1.
         ups = sorted((each for each in by_number[number] if each.split == "rows"), key=lambda up: up.name)
         downs = [each for each in by_number[number] if each.split == "columns"]

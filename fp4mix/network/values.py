@@ -55,29 +55,31 @@ class Noise:
 class Stored:
     skeleton: Skeleton
     loader: Loader
-    # For the linear layers that are weights of the source as they stand.
+    # For the linear layers, by the source's weights.
     product: Multiply
 
     def tensor(self, key: str) -> Tensor:
-        if key in self.skeleton.of_experts:
-            return self._convert(key, self._first_experts)
+        if key in self.skeleton.experts:
+            return self._fitting(key, self._first_experts)
         if weight := self.skeleton.weight(key):
             return self.loader.held(weight)
         if key not in self.loader.cache:
-            self.loader.cache[key] = self._convert(key, self._whole)
+            self.loader.cache[key] = self._fitting(key, self._whole)
         return self.loader.cache[key]
+
+    def _fitting(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
+        tensor = self._convert(key, read)
+        _require_shape(self.skeleton.sources[key][0][0], tensor.shape, self.skeleton.parameters[key])
+        return tensor
 
     def _convert(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
         """As transformers does when it loads the source."""
         sources, network = self.skeleton.sources[key], self.skeleton.network
-        if converter := copy.deepcopy(sources[0][1]):
-            for name, _, pattern in sources:
-                converter.add_tensor(key, name, pattern, read(name))
-            tensor = converter.convert(key, model=network, config=network.config)[key]
-        else:
-            tensor = read(sources[0][0])
-        _require_shape(sources[0][0], tensor.shape, self.skeleton.parameters[key])
-        return tensor
+        if not (converter := copy.deepcopy(sources[0][1])):
+            return read(sources[0][0])
+        for name, _, pattern in sources:
+            converter.add_tensor(key, name, pattern, read(name))
+        return converter.convert(key, model=network, config=network.config)[key]
 
     def _whole(self, name: str) -> Tensor:
         return self.loader.whole(self.loader.model.weights[name])
@@ -91,8 +93,16 @@ class Stored:
         return rows.to(self.loader.device, torch.float32).view(HELD_EXPERTS, *shape[1:])
 
     def multiply(self, key: str, inputs: Tensor) -> Tensor:
-        weight = self.skeleton.weight(key)
-        return self.product(weight, inputs) if weight else inputs @ self.tensor(key).T
+        if weight := self.skeleton.weight(key):
+            return self.product(weight, inputs)
+        if not (weights := self.skeleton.matrices(key)):
+            return inputs @ self.tensor(key).T
+        # Converting the numbers of their rows tells where each row goes.
+        sizes = [weight.rows for weight in weights]
+        numbers = torch.arange(sum(sizes), device=inputs.device)[:, None].split(sizes)
+        by_name = {weight.name: rows for weight, rows in zip(weights, numbers, strict=True)}
+        order = self._convert(key, by_name.__getitem__)[:, 0]
+        return torch.cat([self.product(weight, inputs) for weight in weights], dim=-1)[..., order]
 
     def look_up(self, key: str, ids: Tensor) -> Tensor:
         return self.loader.look_up(

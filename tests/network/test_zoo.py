@@ -17,7 +17,18 @@ from tests.support.plain_ranges import PlainRanges
 COMPONENTS = "attention linear_attention mamba mlp experts shared_experts latent per_layer lm_head"
 # Ids below 21 stand for images and the like.
 TOKENS = [[max(token, 21) for token in sample] for sample in SAMPLES]
-REFUSED = {}
+REFUSED = {
+    "aria": "stacked in a layout that fp4mix does not know",
+    "diffusion_gemma": "does not have a position for each token",
+    "dory": "do not each run once",
+    "ernie4_5_vl_moe": "gives its tokens . experts, and fp4mix finds",
+    "gpt2": "vLLM transposes it",
+    "gpt_oss": "stacked with biases",
+    "hrm_text": "do not each run once",
+    **dict.fromkeys(("inkling2", "inkling2_loop", "inkling_mm_model"), "gate and up rows are interleaved"),
+    # Each expert ends in a norm.
+    "muse_spark": r"layers\.0\.\* .* another sum of the experts",
+}
 
 
 def judge(source, folder, monkeypatch):
@@ -41,8 +52,8 @@ def judge(source, folder, monkeypatch):
     # A router may pass an expert over.
     assert len(unrun) <= sum(".experts." in name for name in stored if "input_scale" in name) / 2
     assert [name for name in unrun if ".experts." not in name] == []
-    layers = (each for each in model.get_decoder().modules() if isinstance(each, torch.nn.ModuleList))
-    assert quantized > max(sum(each.numel() for each in stack.parameters()) for stack in layers) / 2
+    lists = [each for each in model.modules() if isinstance(each, torch.nn.ModuleList)]
+    assert quantized > max(sum(each.numel() for each in layers.parameters()) for layers in lists) / 2
 
     chunks, cut = [], evaluation.cut_text
     monkeypatch.setattr(evaluation, "cut_text", lambda *given: chunks.append(cut(*given)) or chunks[-1])
