@@ -190,7 +190,7 @@ class Runner:
         """The source's tensors outside the layers that this stage needs, but for the head's matrix."""
         keys = self._outer[index] | (self._opening if index and index in self._reopening else set())
         keys -= {self.skeleton.key(self.skeleton.head)}
-        return [name for key in sorted(keys) for name, *_ in self.skeleton.sources[key]]
+        return [name for key in sorted(keys) for name in self.skeleton.origins[key].tensors]
 
     def embed(self, loader: Loader, ids: Tensor) -> Tensor:
         values, embedding = self._stored(loader, 0), self.skeleton.embedding

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import math
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,6 +44,16 @@ class Values(Protocol):
     def look_up(self, key: str, ids: Tensor) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class Origin:
+    """How transformers makes one or several parameters of the source's tensors."""
+
+    first_key: str
+    converter: WeightConverter | None
+    # The tensors' names, each with the converter's pattern for it.
+    tensors: dict[str, Any]
+
+
 class Skeleton:
     _values: Callable[[str], Values]
 
@@ -54,12 +64,13 @@ class Skeleton:
         self.network.eval()
         self.names = {module: name for name, module in self.network.named_modules()}
         self.embedding, self.head = self.network.get_input_embeddings(), self.network.get_output_embeddings()
-        # The source's tensors that make each parameter, with transformers' conversion and its pattern.
-        self.sources = self._find_sources(wrapper)
+        self.origins = self._find_origins(wrapper)
         start = model.layer_prefix(0)
-        first = next(key for key, found in self.sources.items() if found[0][0].startswith(start))
+        first = next(key for key, origin in self.origins.items() if min(origin.tensors).startswith(start))
         lists = (module for module in self.names if isinstance(module, nn.ModuleList))
         self.layers = list(next(each for each in lists if first.startswith(self.names[each] + ".")))
+        if len(self.layers) < model.layer_count:
+            raise ValueError(f"transformers makes {len(self.layers)} layers of its {model.layer_count}")
         self.parameters: dict[str, Deferred] = {}
         # How many experts each of their parameters would hold.
         self.experts: dict[str, int] = {}
@@ -70,8 +81,9 @@ class Skeleton:
         # Dynamic rotary embeddings remember the longest sample.
         self._forgetful = [module for module in self.names if hasattr(module, "max_seq_len_cached")]
 
-    def _find_sources(self, wrapper: str) -> dict[str, list[tuple[str, Any, str | None]]]:
-        network, model, sources = self.network, self.model, defaultdict(list)
+    def _find_origins(self, wrapper: str) -> dict[str, Origin]:
+        network, model = self.network, self.model
+        origins: dict[str, Origin] = {}
         transforms, keys = get_model_conversion_mapping(network), network.state_dict()
         converters = [each for each in transforms if isinstance(each, WeightConverter)]
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -82,19 +94,20 @@ class Skeleton:
             key, pattern = rename_source_key(own, renamings, converters, network.base_model_prefix, keys)
             key, pattern = (own, None) if key not in keys else (key, pattern)
             converter = by_pattern.get(pattern or "")
-            targets = converter.target_patterns if converter else [key]
-            for target in (key.replace(targets[0], target) for target in targets):
-                if target in keys:
-                    sources[target].append((name, converter, pattern))
+            if key in keys:
+                origin = origins.setdefault(key, Origin(key, converter, {}))
+                origin.tensors[name] = pattern
+                targets = converter.target_patterns if converter else [key]
+                origins |= {key.replace(targets[0], target): origin for target in targets}
         for tied, key in network.get_expanded_tied_weights_keys(all_submodels=True).items():
-            if found := sources.get(tied) or sources.get(key):
-                sources.setdefault(key, found), sources.setdefault(tied, found)
+            if found := origins.get(tied) or origins.get(key):
+                origins = {key: found, tied: found} | origins
         for module, end in ((self.embedding, model.embeddings), (self.head, model.head)):
             if end is None or module is None:
                 raise ValueError("its embeddings or its head cannot be found")
-            if end not in (name for name, *_ in sources[self.key(module)]):
-                sources[self.key(module)] = [(end, None, None)]
-        return dict(sources)
+            if (key := self.key(module)) not in origins or end not in origins[key].tensors:
+                origins[key] = Origin(key, None, {end: None})
+        return origins
 
     def _compute_buffers(self) -> None:
         """Those that no checkpoint stores. One that transformers leaves out stays NaN, and shows."""
@@ -131,14 +144,15 @@ class Skeleton:
 
     def weight(self, key: str) -> Weight | None:
         """The source's weight that this parameter is, unless transformers converts it."""
-        match self.sources.get(key):
-            case [(name, None, _)]:
-                return self.model.weights.get(name)
-        return None
+        origin = self.origins[key]
+        return None if origin.converter else self.model.weights.get(min(origin.tensors))
+
+    def stored(self, key: str) -> list[Weight]:
+        return [self.model.weights[name] for name in self.origins[key].tensors]
 
     def matrices(self, key: str) -> list[Weight]:
-        """The quantizable weights that a linear layer's rows come from. transformers may join or split them."""
-        weights = [self.model.weights[name] for name, *_ in self.sources[key]]
+        """The quantizable weights that a linear layer's rows come from, which may be joined or split."""
+        weights = self.stored(key)
         fit = all(not each.protected and each.columns == self.parameters[key].shape[1] for each in weights)
         return weights if fit else []
 

@@ -30,7 +30,7 @@ class Noise:
     seed: int = 0
 
     def _draw(self, key: str, *shape: int) -> Tensor:
-        if key not in self.skeleton.sources:
+        if key not in self.skeleton.origins:
             raise InputError(f"{self.skeleton.model.checkpoint.store.label} lacks {key}. {_REMEDY}")
         if weight := self.skeleton.weight(key):
             _require_shape(weight.name, weight.shape, self.skeleton.parameters[key])
@@ -69,17 +69,17 @@ class Stored:
 
     def _fitting(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
         tensor = self._convert(key, read)
-        _require_shape(self.skeleton.sources[key][0][0], tensor.shape, self.skeleton.parameters[key])
+        _require_shape(min(self.skeleton.origins[key].tensors), tensor.shape, self.skeleton.parameters[key])
         return tensor
 
     def _convert(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
         """As transformers does when it loads the source."""
-        sources, network = self.skeleton.sources[key], self.skeleton.network
-        if not (converter := copy.deepcopy(sources[0][1])):
-            return read(sources[0][0])
-        for name, _, pattern in sources:
-            converter.add_tensor(key, name, pattern, read(name))
-        return converter.convert(key, model=network, config=network.config)[key]
+        origin, network = self.skeleton.origins[key], self.skeleton.network
+        if not (converter := copy.deepcopy(origin.converter)):
+            return read(min(origin.tensors))
+        for name, pattern in origin.tensors.items():
+            converter.add_tensor(origin.first_key, name, pattern, read(name))
+        return converter.convert(origin.first_key, model=network, config=network.config)[key]
 
     def _whole(self, name: str) -> Tensor:
         return self.loader.whole(self.loader.model.weights[name])
@@ -105,9 +105,7 @@ class Stored:
         return torch.cat([self.product(weight, inputs) for weight in weights], dim=-1)[..., order]
 
     def look_up(self, key: str, ids: Tensor) -> Tensor:
-        return self.loader.look_up(
-            [self.loader.model.weights[n] for n, *_ in self.skeleton.sources[key]], ids
-        )
+        return self.loader.look_up(self.skeleton.stored(key), ids)
 
 
 def _require_shape(name: str, shape: tuple[int, ...], like: Tensor) -> None:

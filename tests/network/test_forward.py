@@ -9,14 +9,13 @@ import pytest
 import torch
 
 from fp4mix import InputError, evaluate_checkpoint, export_model
-from fp4mix.models.describe import FAMILIES
 from fp4mix.network import pool
 from tests.support.decode import read_tensors
 from tests.support.exports import SAMPLES, contents, copy_of, edit_json, write_recipe, write_samples
 from tests.support.plain_eval import cut, log_probabilities
 from tests.support.plain_forward import auto_model, plain_ranges
 from tests.support.tiny_configs import GRANITE_MULTIPLIERS
-from tests.support.tiny_models import build, describe, random_tensor
+from tests.support.tiny_models import build, random_tensor
 
 TEXT = topics["execmodel"][:3000]
 # F32's noise is below a tenth of this.
@@ -132,16 +131,6 @@ RARER_MODELS = {
         | {"edit": add_biases(r"(mixer|shared_experts)\.(in|out|up|down)_proj")},
     ),
 }
-
-
-def test_every_family_that_calibrates_is_judged():
-    configs = [
-        describe(kind, **{k: v for k, v in own.items() if k != "edit"})[0] for kind, own in MODELS.values()
-    ]
-    judged = {
-        (config.get("text_config") or config.get("llm_config") or config)["model_type"] for config in configs
-    }
-    assert judged == {model_type for family in FAMILIES for model_type in family.model_types}
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,15 @@ from tests.support.exports import SAMPLES, write_recipe, write_samples
 from tests.support.plain_eval import log_probabilities
 from tests.support.plain_ranges import PlainRanges
 
+TEXT = topics["execmodel"][:3000]
 COMPONENTS = "attention linear_attention mamba mlp experts shared_experts latent per_layer lm_head"
 # Ids below 21 stand for images and the like.
 TOKENS = [[max(token, 21) for token in sample] for sample in SAMPLES]
 REFUSED = {
     "aria": "stacked in a layout that fp4mix does not know",
     "diffusion_gemma": "does not have a position for each token",
-    "dory": "do not each run once",
+    # save_pretrained writes it with half the layers that its config counts.
+    "dory": r"lacks backbone\.layers\.3",
     "ernie4_5_vl_moe": "gives its tokens . experts, and fp4mix finds",
     "gpt2": "vLLM transposes it",
     "gpt_oss": "stacked with biases",
@@ -57,7 +59,7 @@ def judge(source, folder, monkeypatch):
 
     chunks, cut = [], evaluation.cut_text
     monkeypatch.setattr(evaluation, "cut_text", lambda *given: chunks.append(cut(*given)) or chunks[-1])
-    (folder / "text.txt").write_text(topics["execmodel"][:3000], encoding="utf-8")
+    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
     scoring = {"text": folder / "text.txt", "chunks": 2, "chunk_tokens": 64}
     quality = evaluate_checkpoint(out, source, record=False, **scoring).quality
     ids = torch.from_numpy(chunks[0])
