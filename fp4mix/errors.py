@@ -13,7 +13,11 @@ class InputError(Fp4mixError):
     """The input was refused. The command exits with 2."""
 
 
-class DamagedWeightsError(InputError):
+class DeadEndError(InputError):
+    """No rerun could go on with the work done so far, so it is not kept."""
+
+
+class DamagedWeightsError(DeadEndError):
     """The source's weights need repair, which will make any work done on them stale."""
 
 

@@ -35,7 +35,8 @@ _REFERENCE, _QUANTIZED = "reference", "quantized"
 def rehearse(plan: Plan, device: torch.device) -> None:
     """Run the model without its weights, so that whatever calibration cannot do stops the export now."""
     entries = (entry for stage in plan.stages if stage.layer is not None for entry in stage.entries)
-    runner_for(plan.model, device).require((each.weight for each in entries if each.format), plan.kv_scales)
+    rounded = (entry.weight for entry in entries if entry.format and not entry.is_carried)
+    runner_for(plan.model, device).require(rounded, plan.kv_scales)
 
 
 def can_resume(plan: Plan, folder: Path) -> bool:

@@ -97,7 +97,8 @@ class InputGroup:
 
         share = math.ceil(weight.rows / ranks.count) * weight.columns
         size = min(share, _CPU_RUN if loader.device.type == "cpu" else _GPU_RUN)
-        runs = row_runs(weight.rows, weight.columns, size)
+        assert entry.format
+        runs = row_runs(weight.rows, weight.columns, size, entry.format.block_rows)
         for first in range(0, len(runs), ranks.count):
             for pieces in ranks.from_all(partial(round_runs, ranks.mine(runs[first : first + ranks.count]))):
                 yield from pieces

@@ -99,7 +99,9 @@ def _grouped(step: RoutedStep, plans: Sequence[Plan], reference: Reference) -> I
     def kind(number: int) -> object:
         weights = step.experts[number].weights
         entries = [plan.entries.get(weight.name) for plan in plans for weight in weights]
-        return [weight.shape for weight in weights], [entry and entry.format_name for entry in entries]
+        return [weight.shape for weight in weights], [
+            each and (each.format_name, each.is_carried) for each in entries
+        ]
 
     # Each group undoes drift that the groups before it left, so a token's experts should seldom share one.
     apart = len(step.experts) // reference.stream.arrays["chosen"].row_shape[0]

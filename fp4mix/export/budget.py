@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fp4mix.errors import DamagedWeightsError, Progress
+from fp4mix.errors import DeadEndError, Progress
 from fp4mix.export.job import Job, digest
 from fp4mix.export.resources import check_resources
 from fp4mix.export.targets.sized import SENSITIVITY_NAME, BudgetTarget, Sensitivities, best_within
@@ -75,7 +75,7 @@ class Fitter:
             kld = measuring.run(
                 digest([key, {group.name: group.formats for group in groups}]), self._progress
             )
-        except DamagedWeightsError:
+        except DeadEndError:
             shutil.rmtree(folder.parent, ignore_errors=True)
             raise
         rounded = {group: {name: float(f"{x:.5g}") for name, x in own.items()} for group, own in kld.items()}

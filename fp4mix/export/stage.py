@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 
 from fp4mix.calibration.findings import Findings
 from fp4mix.checkpoint.writer import TensorWriter
-from fp4mix.errors import DamagedWeightsError, Fp4mixError, InputError, explain_exhaustion
+from fp4mix.errors import DeadEndError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.export.finish import ExportResult, complete_folder, describe_export
 from fp4mix.export.job import Job
 from fp4mix.export.publishing import check_replaceable, publish
@@ -203,7 +203,7 @@ class Run:
         self._settler.shutdown()
         if self._writer:
             self._writer.close()
-        stale = isinstance(self.failure, DamagedWeightsError)
+        stale = isinstance(self.failure, DeadEndError)
         if stale and self._ranks.leads and not self._owns_workspace:
             # It failed before it could go on with an earlier run's work, which is as stale.
             with suppress(InputError):

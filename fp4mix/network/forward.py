@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4mix.errors import InputError
+from fp4mix.errors import DeadEndError
 from fp4mix.models.weights import Weight
 from fp4mix.network.layers import START, Layer
 from fp4mix.network.layout import State
@@ -62,7 +62,7 @@ class Routing:
         order = chosen.flatten().argsort(stable=True)
         self.counts: list[int] = chosen.flatten().bincount(minlength=len(step.experts)).tolist()
         if len(self.counts) > len(step.experts):
-            raise InputError(
+            raise DeadEndError(
                 f"The router sends tokens to expert {len(self.counts) - 1} of {step.weights[0].group}, which "
                 f"has no weights. {DATA_FREE}"
             )

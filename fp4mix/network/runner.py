@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fp4mix.errors import Fp4mixError, InputError
+from fp4mix.errors import DeadEndError, Fp4mixError, InputError, explain_exhaustion
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.adapters import is_experts
@@ -40,11 +40,11 @@ DATA_FREE = (
 def refusing(model: Model, where: Callable[[], str]) -> Iterator[None]:
     try:
         yield
-    except (Fp4mixError, OSError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # transformers checks few settings, and fails in many ways on the rest.
+        if isinstance(explain_exhaustion(error), Fp4mixError | OSError):
+            raise
         cause = f"it does not know {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
-        raise InputError(
+        raise DeadEndError(
             f"fp4mix cannot run {where()} of {model.checkpoint.store.label}: {cause}. If config.json was "
             f"changed, restore it. {DATA_FREE}"
         ) from error

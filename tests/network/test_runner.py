@@ -41,9 +41,9 @@ def test_a_layer_that_streams_wrongly_is_refused_with_a_remedy_that_works(
     plant(monkeypatch)
     with pytest.raises(InputError, match=rf"{message}.*--recipe mlp-nvfp4 --rounding search"):
         export_model(source, out, **write_samples(tmp_path))
-    assert not out.exists()
     with pytest.raises(InputError, match=message):
-        export_model(source, tmp_path / "sized", target_size="600kB", **write_samples(tmp_path))
+        export_model(source, out, target_size="600kB", **write_samples(tmp_path))
+    assert not list(tmp_path.glob("out*"))
     export_model(source, out, recipe="mlp-nvfp4", rounding="search")
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     with pytest.raises(InputError, match=message):

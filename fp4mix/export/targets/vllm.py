@@ -160,7 +160,7 @@ def _ignored(plan: Plan) -> list[str]:
     """
     kept = (entry.weight for entry in plan.entries.values() if not entry.format)
     routed = (w for w in kept if w.protected in UNSPLIT_STACKS or (w.expert is not None and not w.protected))
-    return list(dict.fromkeys(weight.group for weight in routed))
+    return list(dict.fromkeys(plan.model.family.key(weight.group) for weight in routed))
 
 
 def without_origin_path(config: Mapping[str, Any]) -> dict[str, Any]:

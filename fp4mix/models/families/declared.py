@@ -53,7 +53,7 @@ FAMILIES = (
     Family("hrm", ("hrm_text",), layer_count="num_layers_per_stack"),
     Family("kimi_linear", ("kimi_linear",), {"in_proj_qkvgfab": (*_QKV, "b_proj", "f_a_proj")} | _LOW_RANK),
     Family("llama4", ("llama4_text",)),
-    Family("minimax_m2", ("minimax_m2",)),
+    Family("minimax_m2", ("minimax_m2",), keys={".block_sparse_moe.": ".mlp."}),
     Family("mistral3", ("ministral3",)),
     Family("olmo_hybrid", ("olmo_hybrid",), {"in_proj_qkvz": (*_QKV, "g_proj")}),
     Family("qwen3_5", ("qwen3_5_text", "qwen3_5_moe_text"), _DELTA_NET),
