@@ -19,11 +19,11 @@ W4A16 = ("ModelOptLinearMethod", "kNvfp4Static", None)
 W4A16_EXPERTS = ("ModelOptNvFp4FusedMoE", "W4A16_NVFP4")
 
 
-def distance(served, source, export=None):
+def distance(served, source, export=None, reference=reference_model):
     """The mean difference in logprob, from the export's decoded weights or else the source's."""
     import torch
 
-    model = reference_model(source, export and decode(export))
+    model = reference(source, export and decode(export))
     tokens = torch.tensor(served.tokens)
     logprobs = model(tokens, use_cache=False).logits[:, :-1].log_softmax(-1)
     expected = logprobs.gather(2, tokens[:, 1:, None])[..., 0].numpy()

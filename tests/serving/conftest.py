@@ -2,13 +2,18 @@
 
 import json
 import os
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
 import fp4mix
 from tests.serving.engine import import_vllm
 from tests.serving.routing import route_by_token
+from tests.support import published
+
+# What vLLM insists on: the real size of a latent cache's rows, and chunks of whole blocks.
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_head_dim": 96, "head_dim": 64}
+SIZES = {"deepseek_v3": LATENT, "llama4": {"attention_chunk_size": 128}}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +26,18 @@ def vllm():
 @pytest.fixture(scope="session")
 def tiny(tiny):
     return partial(tiny, edit=route_by_token)
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """`family(name, **overrides)` is the folder of a tiny model, laid out as published."""
+
+    @cache
+    def get(name, **overrides):
+        folder = tmp_path_factory.mktemp(name) / f"tiny-{name}"
+        return published.build(name, folder, edit=route_by_token, **SIZES.get(name, {}) | overrides)
+
+    return get
 
 
 @pytest.fixture(scope="session")

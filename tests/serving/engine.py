@@ -133,13 +133,12 @@ def start_engine(folder, on_load, **options):
     return LLM(
         str(folder),
         trust_remote_code=True,
-        language_model_only=True,
         enforce_eager=True,
         max_model_len=256,
         max_num_seqs=len(PROMPTS),
         kv_cache_memory_bytes=32 << 20,
         kernel_config={"enable_jit_warmup": False},
-        **options,
+        **{"language_model_only": True} | options,
     )
 
 
@@ -170,15 +169,22 @@ class StopAfterLoading(BaseException):
     pass
 
 
-def load_without_kernels(folder):
+def load_without_kernels(folder, **options):
     from vllm.model_executor.layers.quantization import modelopt
+    from vllm.platforms import current_platform
 
     def stop(model, audit):
-        raise StopAfterLoading(audit)
+        if "speculative_config" not in options or "MTP" in type(model).__name__:
+            raise StopAfterLoading(audit)
 
+    def any_backend(selected, attn_selector_config, **more):
+        """The CPU has none for sparse attention or a latent FP8 cache, and none will run."""
+        return pick_backend(selected, attn_selector_config._replace(use_sparse=False, kv_cache_dtype="auto"), **more)
+
+    pick_backend, current_platform.get_attn_backend_cls = current_platform.get_attn_backend_cls, any_backend
     modelopt.select_fp8_moe_backend = lambda **_: (None, None)  # Every one needs a GPU or compiled code.
     try:
-        start_engine(folder, stop)
+        start_engine(folder, stop, enable_prefix_caching=False, **options)
     except StopAfterLoading as stopped:
         return stopped.args[0]
     raise AssertionError("vLLM loaded no weights")
@@ -189,6 +195,6 @@ def serve(folder, **options):
     return in_fork(generate, folder, **options)
 
 
-def load(folder):
+def load(folder, **options):
     """Load the weights and stop, for formats whose kernels cannot run on a CPU."""
-    return in_fork(load_without_kernels, folder)
+    return in_fork(load_without_kernels, folder, **options)

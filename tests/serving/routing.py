@@ -9,8 +9,10 @@ import re
 import numpy as np
 
 CHANNELS = 8
-ROUTER = re.compile(r"\.(gate|router\.layer)\.weight$")
+ROUTER = re.compile(r"\.(gate|router|router\.layer|router\.proj)\.weight$")
 EMBEDDINGS = re.compile(r"\.(embed_tokens|embeddings)\.weight$")
+# Llama 4 holds its experts as [inputs, outputs].
+TURNED = "feed_forward.experts.down_proj"
 WRITES_RESIDUAL = re.compile(r"\.(o_proj|out_proj|down_proj|w2|fc2_latent_proj|output_linear)(\.weight)?$")
 
 
@@ -26,8 +28,10 @@ def route_by_token(tensors):
     tokens, hidden = embeddings.shape
     embeddings[:, :CHANNELS] = 4 * embeddings.std() * np.eye(CHANNELS)[np.arange(tokens) % CHANNELS]
     for name, value in tensors.items():
-        if WRITES_RESIDUAL.search(name) and value.shape[-2] == hidden:
-            value[..., :CHANNELS, :] = 0
+        if WRITES_RESIDUAL.search(name):
+            outputs = value.swapaxes(-1, -2) if name.endswith(TURNED) else value
+            if outputs.shape[-2] == hidden:
+                outputs[..., :CHANNELS, :] = 0
     for router in routers:
         scores = [2, 1] + [-1] * (len(router) - 2)
         router[:] = 0

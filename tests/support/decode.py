@@ -61,17 +61,21 @@ def decode(folder, source=None):
     """The weights in F32 by name, without scales. With `source`, split experts are stacked as it has them."""
     stored = read_tensors(folder)
     weights = {name: decode_weight(name, stored) for name in stored if not name.endswith(SCALES)}
-    if source is None:
-        return weights
+    return weights if source is None else stacked_like(read_tensors(source), weights)
+
+
+def stacked_like(source, weights):
+    """`weights` under the names of the tensors `source`. A stack that only fits turned is turned."""
     stacked = stack_experts(split_experts(weights))
     renames = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
 
     def find(name):
         if name in weights:
             return weights[name]
-        return stacked[re.sub("|".join(renames), lambda match: renames[match[0]], name)]
+        stack = stacked[re.sub("|".join(renames), lambda match: renames[match[0]], name)]
+        return stack if stack.shape == source[name].shape else stack.swapaxes(1, 2).copy()
 
-    return {name: find(name) for name in read_tensors(source)}
+    return {name: find(name) for name in source}
 
 
 def split_experts(weights):

@@ -4,11 +4,14 @@
 """
 
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from tests.support import tiny_configs, zoo
+from tests.support.decode import read_tensors, stacked_like
 from tests.support.tiny_models import random_tensor
 from tests.support.tiny_tokenizer import write_tokenizer
 from tests.support.zoo_overrides import GEMMA_EXPERTS, sections
@@ -25,8 +28,8 @@ FAMILIES = {
     "qwen3_5_moe": QWEN3_5,
     "qwen3_next": DRAFT,
     "qwen3_vl": QWEN3_VL,
-    "qwen3_vl_moe": QWEN3_VL,
-    "qwen4_exp": QWEN_DRAFT,
+    "qwen3_vl_moe": QWEN3_VL | {"norm_topk_prob": True},
+    "qwen4_exp": QWEN_DRAFT | {"output_gate_type": "sigmoid"},
     "gemma4": GEMMA_EXPERTS
     | {
         "enable_moe_block": True,
@@ -44,6 +47,8 @@ FAMILIES = {
     "glm_moe_dsa": DEEPSEEK | {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "glm5_next": DRAFT,
     "minimax_m2": {
+        "rotary_dim": 16,
+        "rope_parameters.partial_rotary_factor": 0.5,
         "use_mtp": True,
         "num_mtp_modules": 1,
         "scoring_func": "sigmoid",
@@ -130,6 +135,17 @@ def build(name, folder, *, edit=None, **overrides):
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder, reasoning=False)
     return folder
+
+
+def reference_model(folder, weights=None):
+    """The whole model in F32, with `weights` (such as `decode(export)`) in place of those in `folder`."""
+    from safetensors.numpy import save_file
+
+    with tempfile.TemporaryDirectory() as changed:
+        if weights:
+            shutil.copy(Path(folder) / "config.json", changed)
+            save_file(stacked_like(read_tensors(folder), weights), f"{changed}/model.safetensors")
+        return zoo.load(changed if weights else folder).requires_grad_(False)
 
 
 def lay_out(family, name, value, text_config):

@@ -64,11 +64,6 @@ def moe_wna16_marlin_gemm(
     return out.copy_(result)
 
 
-def silu_and_mul(out, x):
-    gate, up = x.chunk(2, -1)
-    out.copy_(functional.silu(gate) * up)
-
-
 def install():
     from vllm import _custom_ops
     from vllm.model_executor.kernels import linear
@@ -87,4 +82,3 @@ def install():
     _custom_ops.moe_wna16_marlin_gemm = moe_wna16_marlin_gemm
     _custom_ops.moe_sum = lambda x, out, *_: out.copy_(x.float().sum(1))
     torch.ops.vllm.marlin_gemm = marlin_gemm
-    torch.ops._C.silu_and_mul = silu_and_mul

@@ -54,6 +54,15 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
         positions[first:end] = torch.arange(done, done + end - first)
 
 
+def prepare_mrope_positions_cpu(positions, of_prompts, shifts, requests, starts, prompt_lengths, computed):
+    """One row an axis. A prompt's are given, and later tokens count on from where it ended."""
+    axes = len(positions)
+    for _, slot, first, end in spans(requests, starts):
+        own = torch.arange(end - first) + int(computed[slot])
+        in_prompt = computed[slot] < prompt_lengths[slot]
+        positions[:, first:end] = of_prompts[axes * slot :][:axes, own] if in_prompt else own + shifts[slot]
+
+
 def combine_sampled_and_draft_tokens_cpu(
     input_ids, requests, last_tokens, starts, lengths, prompt_lengths, drafts, logit_starts, logits, new
 ):
