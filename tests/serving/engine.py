@@ -169,20 +169,39 @@ class StopAfterLoading(BaseException):
     pass
 
 
-def load_without_kernels(folder, **options):
+def waive_kernels():
+    """Let vLLM build layers for which a CPU has no kernel. They must never run."""
+    from vllm.config import VllmConfig
     from vllm.model_executor.layers.quantization import modelopt
     from vllm.platforms import current_platform
+    from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 
-    def stop(model, audit):
-        if "speculative_config" not in options or "MTP" in type(model).__name__:
-            raise StopAfterLoading(audit)
+    pick_backend = current_platform.get_attn_backend_cls
 
     def any_backend(selected, attn_selector_config, **more):
-        """The CPU has none for sparse attention or a latent FP8 cache, and none will run."""
-        return pick_backend(selected, attn_selector_config._replace(use_sparse=False, kv_cache_dtype="auto"), **more)
+        CPUMLAImpl.is_sparse = attn_selector_config.use_sparse
+        plain = attn_selector_config._replace(use_sparse=False, kv_cache_dtype="auto")
+        return pick_backend(selected, plain, **more)
 
-    pick_backend, current_platform.get_attn_backend_cls = current_platform.get_attn_backend_cls, any_backend
-    modelopt.select_fp8_moe_backend = lambda **_: (None, None)  # Every one needs a GPU or compiled code.
+    current_platform.get_attn_backend_cls = any_backend
+    modelopt.select_fp8_moe_backend = lambda **_: (None, None)
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: []
+
+
+def load_without_kernels(folder, draft=False, **options):
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    def stop(model, audit):
+        if draft and "MTP" not in type(model).__name__:  # As the GPU's runner would go on.
+            config = get_current_vllm_config()
+            drafting = config.speculative_config
+            get_model(vllm_config=drafting.apply_draft_overrides(config), model_config=drafting.draft_model_config)
+        raise StopAfterLoading(audit)
+
+    waive_kernels()
+    if draft:
+        options["speculative_config"] = {"method": "mtp", "num_speculative_tokens": 1}
     try:
         start_engine(folder, stop, enable_prefix_caching=False, **options)
     except StopAfterLoading as stopped:
@@ -196,5 +215,5 @@ def serve(folder, **options):
 
 
 def load(folder, **options):
-    """Load the weights and stop, for formats whose kernels cannot run on a CPU."""
+    """Load the weights and stop, for what cannot run on a CPU. With `draft=True`, report on the draft model."""
     return in_fork(load_without_kernels, folder, **options)

@@ -45,7 +45,7 @@ FAMILIES = {
     "deepseek_v4": DRAFT,
     "glm4_moe": DRAFT | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm_moe_dsa": DEEPSEEK | {"mlp_layer_types": ["dense", "sparse", "sparse"]},
-    "glm5_next": DRAFT,
+    "glm5_next": DEEPSEEK | {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True},
     "minimax_m2": {
         "rotary_dim": 16,
         "rope_parameters.partial_rotary_factor": 0.5,
