@@ -1,8 +1,11 @@
 """How far vLLM's logprobs are from those of a plain transformers model in F32."""
 
+import re
+
+import ml_dtypes
 import numpy as np
 
-from tests.support.decode import decode
+from tests.support.decode import decode, read_tensors
 from tests.support.tiny_models import reference_model
 
 # The bounds come from the formats. The logits spread by about 1, so n independent roundings, each with a
@@ -16,6 +19,7 @@ FP4_NOISE = 0.15
 
 # Methods as `Loaded` describes them.
 W4A16 = ("ModelOptLinearMethod", "kNvfp4Static", None)
+FP8_BLOCK = ("ModelOptLinearMethod", "kFp8Static128BlockSym", "kFp8Dynamic128Sym")
 W4A16_EXPERTS = ("ModelOptNvFp4FusedMoE", "W4A16_NVFP4")
 
 
@@ -30,6 +34,24 @@ def distance(served, source, export=None, reference=reference_model):
     mean = float(np.abs(expected - served.logprobs).mean())
     print(f"distance from the {'export' if export else 'source'} {mean:.4f}")
     return mean
+
+
+def assert_kv_scales_arrive(served, export):
+    """Returns them by layer, as attention uses them."""
+
+    def layer_of(name):
+        return int(re.search(r"layers\.(\d+)\.", name)[1])
+
+    stored = {
+        (layer_of(name), name[-7]): float(scale.astype(ml_dtypes.bfloat16))  # vLLM rounds them as it loads.
+        for name, scale in read_tensors(export).items()
+        if name.endswith((".k_scale", ".v_scale"))
+    }
+    assert stored and all(0 < scale < 0.1 for scale in stored.values())
+    in_use = {layer_of(name): scales for name, scales in served.kv_scales.items()}
+    assert in_use == {layer: ("fp8_e4m3", stored[layer, "k"], stored[layer, "v"]) for layer in in_use}
+    assert in_use.keys() == {layer for layer, _ in stored}
+    return in_use
 
 
 def missing_parameters(loaded):

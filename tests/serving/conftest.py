@@ -11,9 +11,16 @@ from tests.serving.engine import import_vllm
 from tests.serving.routing import route_by_token
 from tests.support import published
 
-# What vLLM insists on: the real size of a latent cache's rows, and chunks of whole blocks.
+# vLLM insists on the real sizes of latent caches and indexers, and on chunks of whole blocks.
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_head_dim": 96, "head_dim": 64}
-SIZES = {"deepseek_v3": LATENT, "llama4": {"attention_chunk_size": 128}}
+INDEXER = {"index_head_dim": 128}
+SIZES = {
+    "deepseek_v3": LATENT,
+    "deepseek_v32": LATENT | INDEXER,
+    "glm_moe_dsa": LATENT | INDEXER,
+    "glm5_next": {"kv_lora_rank": 512} | INDEXER,
+    "llama4": {"attention_chunk_size": 128},
+}
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +42,9 @@ def family(tmp_path_factory):
     @cache
     def get(name, **overrides):
         folder = tmp_path_factory.mktemp(name) / f"tiny-{name}"
-        return published.build(name, folder, edit=route_by_token, **SIZES.get(name, {}) | overrides)
+        # vLLM's Marlin path applies Llama 4's routing weight twice, which is right only if that is 1.
+        edit = partial(route_by_token, gain=16 if name == "llama4" else 1)
+        return published.build(name, folder, edit=edit, **SIZES.get(name, {}) | overrides)
 
     return get
 

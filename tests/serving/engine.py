@@ -35,6 +35,7 @@ class Loaded:
 
     methods: dict  # The class that runs each layer and, for a quantized one, its weight and input formats.
     unfilled: list  # Parameters of which the checkpoint left any byte unwritten.
+    quantized_bytes: int  # Of the matrices that it holds in 4 or 8 bits.
     expert_parameters: dict  # As loaded, before any kernel's repacking.
 
 
@@ -112,6 +113,11 @@ def load_and_audit(model, load):
             if getattr(module, "quant_method", None)
         },
         unfilled=[name for name, mask in untouched.items() if mask.any()],
+        quantized_bytes=sum(
+            value.numel()
+            for name, value in parameters.items()
+            if name.endswith("weight") and value.element_size() == 1
+        ),
         expert_parameters={
             name: value.detach().float().numpy().copy()
             for name, value in parameters.items()
@@ -172,7 +178,7 @@ class StopAfterLoading(BaseException):
 def waive_kernels():
     """Let vLLM build layers for which a CPU has no kernel. They must never run."""
     from vllm.config import VllmConfig
-    from vllm.model_executor.layers.quantization import modelopt
+    from vllm.model_executor.layers.quantization import fp8, modelopt
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 
@@ -184,7 +190,7 @@ def waive_kernels():
         return pick_backend(selected, plain, **more)
 
     current_platform.get_attn_backend_cls = any_backend
-    modelopt.select_fp8_moe_backend = lambda **_: (None, None)
+    modelopt.select_fp8_moe_backend = fp8.select_fp8_moe_backend = lambda **_: (None, None)
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: []
 
 
@@ -196,7 +202,9 @@ def load_without_kernels(folder, draft=False, **options):
         if draft and "MTP" not in type(model).__name__:  # As the GPU's runner would go on.
             config = get_current_vllm_config()
             drafting = config.speculative_config
-            get_model(vllm_config=drafting.apply_draft_overrides(config), model_config=drafting.draft_model_config)
+            get_model(
+                vllm_config=drafting.apply_draft_overrides(config), model_config=drafting.draft_model_config
+            )
         raise StopAfterLoading(audit)
 
     waive_kernels()
@@ -215,5 +223,5 @@ def serve(folder, **options):
 
 
 def load(folder, **options):
-    """Load the weights and stop, for what cannot run on a CPU. With `draft=True`, report on the draft model."""
+    """Load the weights and stop, for what cannot run on a CPU. `draft=True` reports on the draft model."""
     return in_fork(load_without_kernels, folder, **options)

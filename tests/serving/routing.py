@@ -16,10 +16,10 @@ TURNED = "feed_forward.experts.down_proj"
 WRITES_RESIDUAL = re.compile(r"\.(o_proj|out_proj|down_proj|w2|fc2_latent_proj|output_linear)(\.weight)?$")
 
 
-def route_by_token(tensors):
+def route_by_token(tensors, gain=1):
     """An `edit` for `tiny`: a token's id marks one of a few channels that no layer writes and routers read.
 
-    Its two experts then score 2 and 1 times the mark, and all others -1 times it.
+    Its two experts then score 2 and 1 times the mark, and all others -1 times it, all times `gain`.
     """
     routers = [value for name, value in tensors.items() if ROUTER.search(name)]
     if not routers:
@@ -35,4 +35,6 @@ def route_by_token(tensors):
     for router in routers:
         scores = [2, 1] + [-1] * (len(router) - 2)
         router[:] = 0
-        router[:, :CHANNELS] = np.stack([np.roll(scores, channel) for channel in range(CHANNELS)], axis=1)
+        router[:, :CHANNELS] = gain * np.stack(
+            [np.roll(scores, channel) for channel in range(CHANNELS)], axis=1
+        )

@@ -3,14 +3,13 @@
 import re
 import shutil
 
-import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.serving.comparison import FP8_NOISE, TIGHT, distance, missing_parameters
+from tests.serving.comparison import FP8_NOISE, TIGHT, assert_kv_scales_arrive, distance, missing_parameters
 from tests.serving.engine import PROMPTS, load, serve
-from tests.support.decode import read_file, read_tensors
+from tests.support.decode import read_file
 from tests.support.tiny_configs import GRANITE_MULTIPLIERS
 
 pytestmark = pytest.mark.serving
@@ -52,10 +51,6 @@ def source(request, tiny):
     return tiny(kind, **overrides)
 
 
-def layer_of(name):
-    return int(re.search(r"layers\.(\d+)\.", name)[1])
-
-
 def test_nvfp4_matches_tightly(source, export):
     out = export(source, ALL_NVFP4)
     served = serve(out, dtype="float16")
@@ -70,16 +65,7 @@ def test_a_whole_recipe_matches_and_its_kv_scales_reach_attention(source, export
     served = serve(out)
     assert missing_parameters(served.loaded) == []
     assert distance(served, source, out) < FP8_NOISE
-
-    stored = {
-        (layer_of(name), name[-7]): float(scale.astype(ml_dtypes.bfloat16))  # vLLM rounds them as it loads.
-        for name, scale in read_tensors(out).items()
-        if name.endswith((".k_scale", ".v_scale"))
-    }
-    assert stored and all(0 < scale < 0.1 for scale in stored.values())
-    in_use = {layer_of(name): scales for name, scales in served.kv_scales.items()}
-    assert in_use == {layer: ("fp8_e4m3", stored[layer, "k"], stored[layer, "v"]) for layer in in_use}
-    assert in_use.keys() == {layer for layer, _ in stored}
+    in_use = assert_kv_scales_arrive(served, out)
     if source.name == "tiny-gemma4":  # Its last two layers read the caches of the two before them.
         assert (in_use[4], in_use[5]) == (in_use[2], in_use[3])
 

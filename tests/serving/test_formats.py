@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.serving.comparison import FP4_NOISE, FP8_NOISE, TIGHT, W4A16, distance, missing_parameters
+from tests.serving.comparison import (
+    FP4_NOISE,
+    FP8_BLOCK,
+    FP8_NOISE,
+    TIGHT,
+    W4A16,
+    distance,
+    missing_parameters,
+)
 from tests.serving.engine import load, serve
 from tests.support.decode import read_tensors
 
@@ -81,6 +89,16 @@ def test_fp8_experts(tiny, export, kind, matrices):
     assert methods_of(loaded, "routed_experts") == {("ModelOptFp8MoEMethod", "FP8")}
     assert missing_parameters(loaded) == []
     assert_experts_hold(loaded, out, matrices, ("weight", "weight_scale", "input_scale"))
+
+
+def test_fp8_block(tiny, export):
+    source = tiny("qwen3_moe", hidden_size=256, head_dim=128, moe_intermediate_size=384)
+    out = export(source, recipe(["attention", "experts"], "fp8-block"))
+    loaded = load(out)
+    assert methods_of(loaded, "qkv_proj", "o_proj") == {FP8_BLOCK}
+    assert {method[0] for method in methods_of(loaded, "routed_experts")} == {"Fp8MoEMethod"}
+    assert missing_parameters(loaded) == []
+    assert_experts_hold(loaded, out, ("gate_proj", "up_proj", "down_proj"), ("weight", "weight_scale_inv"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "bolt"])

@@ -12,7 +12,7 @@ import numpy as np
 
 from tests.support import tiny_configs, zoo
 from tests.support.decode import read_tensors, stacked_like
-from tests.support.tiny_models import random_tensor
+from tests.support.tiny_models import random_tensor, write_json
 from tests.support.tiny_tokenizer import write_tokenizer
 from tests.support.zoo_overrides import GEMMA_EXPERTS, sections
 
@@ -134,6 +134,12 @@ def build(name, folder, *, edit=None, **overrides):
     config.save_pretrained(folder)
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder, reasoning=False)
+    if name.startswith("qwen") and hasattr(config, "vision_config"):  # vLLM builds no tower without them.
+        images = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 16}
+        write_json(folder / "preprocessor_config.json", images)
+        write_json(
+            folder / "video_preprocessor_config.json", {"video_processor_type": "Qwen3VLVideoProcessor"}
+        )
     return folder
 
 

@@ -38,12 +38,17 @@ UNBUILDABLE = {
 }
 
 
-def model_class(model_type):
-    import transformers
+def class_names():
+    """By model type, in the installed transformers. A type with a tower means the class that has it."""
     from transformers.models.auto import modeling_auto as auto
 
-    names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return getattr(transformers, names[model_type])
+    return auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def model_class(model_type):
+    import transformers
+
+    return getattr(transformers, class_names()[model_type])
 
 
 def tiny_config(name, overrides=None):

@@ -22,9 +22,9 @@ def ops_plugin():
     from vllm.config import model
     from vllm.model_executor.models import registry
 
-    from . import attention, delta_net, latent, mamba, marlin, moe, runner
+    from . import attention, block_fp8, delta_net, latent, mamba, marlin, moe, runner
 
-    for module in (runner, attention, latent, delta_net, mamba, marlin, moe):
+    for module in (runner, attention, latent, delta_net, mamba, marlin, block_fp8, moe):
         module.install()
     # Trained Gemma 3 models overflow in F16, which the tight comparison needs. The tiny one does not.
     del model._FLOAT16_NOT_SUPPORTED_MODELS["gemma3"]

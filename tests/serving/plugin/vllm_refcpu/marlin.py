@@ -23,7 +23,7 @@ def decode(packed, scales, global_scale, dtype):
     permuted = (scales.view(torch.uint8).to(torch.int16) << 7).view(torch.half).float() / 2**7
     positions = torch.arange(permuted.numel()).view(permuted.shape)
     order = marlin_utils.marlin_permute_scales(positions, columns, rows, 16)
-    block_scales = torch.empty(permuted.numel())
+    block_scales = permuted.new_empty(permuted.numel())
     block_scales[order.view(-1, 4)[:, [0, 2, 1, 3]].flatten()] = permuted.flatten()
     block_scales = block_scales.view(columns // 16, rows).T[..., None]
     global_scale = global_scale.double() / marlin_utils_fp4.nvfp4_marlin_process_global_scale(1.0, dtype)
