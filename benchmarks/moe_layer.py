@@ -76,6 +76,7 @@ def main():
     parser.add_argument("folder", type=Path, help="needs up to 40 GB")
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--rounding", default="gptq")
+    parser.add_argument("--experts", type=int, help="fewer than the real number, for a shorter run")
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--seq-len", type=int, default=512)
     args = parser.parse_args()
@@ -84,6 +85,8 @@ def main():
         args.folder / f"{args.model}-{name}" for name in ("source", "output", "data.jsonl")
     )
     config = AutoConfig.for_model(num_hidden_layers=1, **MODELS[args.model])
+    if args.experts:
+        setattr(config, "num_experts" if args.model == "qwen3.5" else "n_routed_experts", args.experts)
     try:
         build(source, config)
         write_samples(data, args.samples, args.seq_len, config.vocab_size)

@@ -6,6 +6,7 @@ import copy
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,8 @@ class Stored:
     def _convert(self, key: str, read: Callable[[str], Tensor]) -> Tensor:
         """As transformers does when it loads the source."""
         origin, network = self.skeleton.origins[key], self.skeleton.network
-        if not (converter := copy.deepcopy(origin.converter)):
+        converter: Any = copy.deepcopy(origin.converter)
+        if not converter:
             return read(min(origin.tensors))
         for name, pattern in origin.tensors.items():
             converter.add_tensor(origin.first_key, name, pattern, read(name))

@@ -23,6 +23,7 @@ QUERIES = "model.layers.0.self_attn.q_proj"
 def short_runs(monkeypatch):
     monkeypatch.setattr(remaining, "_RUN_ELEMENTS", 10_000)
     monkeypatch.setattr(remaining, "_HELD_ELEMENTS", 10_000)
+    monkeypatch.setattr("fp4mix.calibration.dense._CPU_RUN", 10_000)
 
 
 def in_blocks(source, folder, **options):
