@@ -113,7 +113,9 @@ class Layer:
 
 
 def _by_token(state: State, rows: Tensor) -> Tensor:
-    return rows.reshape(*state["ids"].shape, rows.shape[-1])
+    shape = (*state["ids"].shape, rows.shape[-1])
+    # The stream copies a view before it keeps it.
+    return rows if rows.shape == shape else rows.reshape(shape)
 
 
 def _stop(step: Step, state: State, forward: Any, *args: Any, **kwargs: Any) -> None:

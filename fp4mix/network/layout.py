@@ -50,9 +50,9 @@ class Layout:
         forget(state, self.key)
         for name, (place, axes) in self._parts.items():
             leaf, leaves[place] = leaves[place], None
-            state[name] = (
-                leaf.unflatten(0, state["ids"].shape) if axes == _FLAT else leaf.movedim(axes, (0, 1))
-            )
+            if axes != (0, 1):
+                leaf = leaf.unflatten(0, state["ids"].shape) if axes == _FLAT else leaf.movedim(axes, (0, 1))
+            state[name] = leaf
         return leaves
 
     def restore(self, state: State, rest: list[Any] | None = None) -> Any:
