@@ -55,6 +55,7 @@ FAMILIES = (
     Family("llama4", ("llama4_text",)),
     Family("minimax_m2", ("minimax_m2",), keys={".block_sparse_moe.": ".mlp."}),
     Family("mistral3", ("ministral3",)),
+    Family("muse_spark", ("muse_spark_text",), {"qkv_proj": (*_QKV, "gate_proj")}),
     Family("olmo_hybrid", ("olmo_hybrid",), {"in_proj_qkvz": (*_QKV, "g_proj")}),
     Family("qwen3_5", ("qwen3_5_text", "qwen3_5_moe_text"), _DELTA_NET),
     Family("qwen3_next", ("qwen3_next",), kept=_HEAD),
