@@ -28,6 +28,8 @@ _BYTES_A_THREAD, _BYTES_A_WEIGHT = 40 * _MIB, 6000
 _BATCH_COPIES = 8
 # A longer sample is a batch of its own. It takes copies of the residual stream and of the widest input.
 _STREAM_COPIES, _INPUT_COPIES = 4, 5
+# Sparse attention's indexer scores every pair of a sample's tokens, in each of its heads.
+_SCORE_COPIES = 3
 # The guard holds two experts, as read and as stacked. Rounding one takes less.
 _EXPERT_COPIES = 4
 # Whatever spills, memory holds each token's id, and its place in the queue of each of its experts.
@@ -100,6 +102,7 @@ def _layer_memory(plan: Plan, entries: Sequence[Entry], tokens: int, longest: in
         longest * (_STREAM_COPIES * hidden + _INPUT_COPIES * inputs),
         sum(_EXPERT_COPIES * each.parameters + 2 * min(tokens, EXPERT_TOKENS) * each.rows for each in expert),
     )
+    values += _SCORE_COPIES * longest**2 * _largest(plan.model.text_config, "index_n_heads", least=0)
     if plan.rounding.feeds_back:
         values += sum(entry.weight.parameters for entry in dense if entry.format)
         values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)

@@ -14,6 +14,7 @@ from fp4mix import Fp4mixError, InputError, export_model, machine, plan_export
 from fp4mix.export import resources
 from fp4mix.network.pool import ActivationPool
 from fp4mix.network.stream import Stream, make_batches
+from tests.support import published
 from tests.support.exports import as_flags, write_recipe, write_samples
 
 CPU = torch.device("cpu")
@@ -64,10 +65,14 @@ def test_a_sample_longer_than_seq_len_counts_against_the_memory(tiny, tmp_path, 
         ("mistral", {"num_hidden_layers": 1, "intermediate_size": 4096}, 16384),
         ("mixtral", {"num_hidden_layers": 1, "intermediate_size": 16384, "num_local_experts": 2}, 4096),
         ("nemotron_h", {"hybrid_override_pattern": "M*", "mamba_num_heads": 64, "chunk_size": 128}, 8192),
+        ("glm_moe_dsa", {"index_n_heads": 32}, 2048),
     ],
 )
 def test_the_commands_peak_on_one_long_sample_is_within_the_plan(tiny, tmp_path, kind, overrides, length):
-    source = tiny(kind, max_position_embeddings=length, **overrides)
+    overrides = overrides | {"max_position_embeddings": length}
+    source = (
+        published.build(kind, tmp_path / "source", **overrides) if "dsa" in kind else tiny(kind, **overrides)
+    )
     options = {"recipe": write_recipe(tmp_path, ("*", "fp8")), "rounding": "max", "seq_len": length}
     options |= write_samples(tmp_path, random_samples(1, length)) | {"device": "cpu"}
     usage = measure([sys.executable, "-m", "fp4mix", "export", source, tmp_path / "out", *as_flags(options)])
