@@ -114,7 +114,8 @@ class SensitivityPass:
                 _log.info(f"Going on with measuring after {self._label(found.stages - 1)}.")
                 return found
             _log.warning(
-                "The saved activations are damaged or from other processes, so measuring starts again."
+                "The saved activations are damaged, or from other processes or an older release, so "
+                "measuring starts again."
             )
         self._ranks.from_leader(partial(shutil.rmtree, self._record.parent, ignore_errors=True))
         return _Findings(key=key)

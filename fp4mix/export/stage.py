@@ -93,7 +93,9 @@ class Run:
 
             if not all(ranks.from_all(lambda: can_resume(job.plan, self.streams(done)))):
                 ranks.from_leader(self._refuse_another_launch)
-                _log.warning("The saved activations are damaged, so the export starts again.")
+                _log.warning(
+                    "The saved activations are damaged or from an older release, so the export starts again."
+                )
                 done = 0
         self.first_stage = done
         ranks.from_leader(self._open_files)

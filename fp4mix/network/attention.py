@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, causal_mask_function, eager_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -58,7 +58,8 @@ def _attend(
     if (options.get("sliding_window") or 0) < 0:
         raise ValueError(f"sliding_window is {options['sliding_window']}")
     extras = {name for name, each in options.items() if torch.is_tensor(each) or (name == "softcap" and each)}
-    extras.discard("position_ids")
+    # These are for other kernels. The mask says the same.
+    extras -= {"position_ids", "indices"}
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **causal: Any) -> Tensor:
         if extras:
@@ -66,8 +67,11 @@ def _attend(
             return own(module, query, key, value, mask, **options)[0]
         # With fewer KV heads than query heads, CUDA would fall back to a kernel of quadratic memory.
         key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for part in (key, value))
+        # So would a CPU, with values narrower than the keys.
+        width = value.shape[-1]
+        value = pad(value, (0, key.shape[-1] - width)) if width < key.shape[-1] else value
         output = scaled_dot_product_attention(query, key, value, mask, scale=options.get("scaling"), **causal)
-        return output.transpose(1, 2).contiguous()
+        return output[..., :width].transpose(1, 2).contiguous()
 
     if extras - _BY_QUERY or not isinstance(attention_mask, Deferred):
         return attend(query, key, value, attention_mask), None

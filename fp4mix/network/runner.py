@@ -31,9 +31,7 @@ from fp4mix.network.values import Noise, Stored
 
 # The index before the first layer's. The head's is the one after the last layer's.
 EMBEDDINGS = -1
-DATA_FREE = (
-    "`fp4mix export SOURCE OUT --recipe mlp-nvfp4 --rounding search` needs no data, and runs no layer."
-)
+DATA_FREE = "`fp4mix export SOURCE OUT --recipe mlp-nvfp4 --rounding search` exports it without data."
 
 
 @contextmanager
@@ -46,7 +44,7 @@ def refusing(model: Model, where: Callable[[], str]) -> Iterator[None]:
         cause = f"it does not know {error}" if isinstance(error, KeyError) else str(error).strip().rstrip(".")
         raise DeadEndError(
             f"fp4mix cannot run {where()} of {model.checkpoint.store.label}: {cause}. If config.json was "
-            f"changed, restore it. {DATA_FREE}"
+            f"changed, restore it. Otherwise it cannot be calibrated or scored. {DATA_FREE}"
         ) from error
 
 
@@ -170,13 +168,14 @@ class Runner:
         return self._until(self._chain[index], state["ids"], values, done)
 
     def _takes_embeddings(self, index: int) -> bool:
-        """Whether the layer is given more of them than the residual stream carries."""
-        trace, other, found = self.traces[index], Noise(self.skeleton, seed=1), []
-        for opening in (self.noise, other):
-            found.append(state := dict(trace.probe))
-            values = partial(self._choose, opening, self.noise)
-            trace.arguments.store(self.enter(index, values, state), state)
-        return not all(torch.equal(rows, found[1][key]) for key, rows in found[0].items())
+        """Whether what comes before the first layer reaches this one, other than by the residual stream."""
+        found = []
+        for opening in (self.noise, Noise(self.skeleton, seed=1)):
+            given = self.enter(
+                index, partial(self._choose, opening, self.noise), dict(self.traces[index].probe)
+            )
+            found.append([leaf for leaf in tree_leaves(given) if type(leaf) is Tensor])
+        return not all(map(torch.equal, *found))
 
     def _choose(self, opening: Values, rest: Values, key: str) -> Values:
         return opening if key in self._opening else rest
@@ -221,10 +220,12 @@ class Runner:
     def require(self, weights: Iterable[Weight], cached_layers: Iterable[int]) -> None:
         """Refuse unless the inputs of these matrices, and these layers' keys and values, can be seen."""
         reached = {weight.name for trace in self.traces for step in trace.steps for weight in step.weights}
-        unseen = [f"the inputs of {each.name}" for each in weights if each.name not in reached]
-        unseen += [f"the keys of {self.label(at)}" for at in cached_layers if not self.traces[at].attends]
+        unseen = [(f"the inputs of {each.name}", "Give it") for each in weights if each.name not in reached]
+        blind = (index for index in cached_layers if not self.traces[index].attends)
+        unseen += [(f"the keys of {self.label(index)}", "Give `kv_cache`") for index in blind]
         if unseen:
+            what, remedy = unseen[0]
             raise InputError(
-                f"Calibration cannot see {unseen[0]}, since transformers runs that part in a way of its own, "
-                f"or not at all. Keep it as bf16 in the recipe. {DATA_FREE}"
+                f"Calibration cannot see {what}, since transformers runs that part in a way of its own, or "
+                f"not at all. {remedy} the format bf16 in the recipe. {DATA_FREE}"
             )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from fp4mix.checkpoint.fp8 import Fp8Checkpoint
 from fp4mix.checkpoint.tensors import DTYPES, TensorSpec
 from fp4mix.errors import InputError
 from fp4mix.models.config import splits_over
+from fp4mix.models.families.base import Family
 from fp4mix.models.families.declared import UNKNOWN
 from fp4mix.models.model import Model
 from fp4mix.models.quantized import stored_parts
@@ -42,7 +44,7 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
     }
     quantized = [entry for entry in entries.values() if entry.format]
     for entry in quantized:
-        _check_fit(entry)
+        _check_fit(entry, model.family)
     if faults := misfits(model):
         raise InputError(f"{faults[0]} Take the config and the weights from one version of the model.")
     kv_scales = _kv_scales(model) if recipe.kv_cache == "fp8" else {}
@@ -64,7 +66,8 @@ def _assumptions(model: Model, recipe: Recipe, quantized: Collection[Entry]) -> 
         joined = {weight.fused.rpartition(".")[2] for weight in weights if weight.fused != weight.module}
         yield (
             f"fp4mix has no facts from vLLM on model_type {model.text_config.get('model_type')!r}. It "
-            "assumes that vLLM takes these modules quantized, under the checkpoint's names, and fuses "
+            "assumes that vLLM takes these modules quantized, under the checkpoint's names and with "
+            "experts one by one, and fuses "
             + (f"only {' and '.join(sorted(joined))}." if joined else "none of them.")
         )
     attending = {weight.layer for weight in model.weights.values() if weight.component == "attention"}
@@ -133,7 +136,16 @@ def _why_unfit_for_blocks(weight: Weight) -> str | None:
     return None
 
 
-def _check_fit(entry: Entry) -> None:
+def _check_fit(entry: Entry, family: Family) -> None:
+    if (
+        isinstance(entry.format, Fp8Block)
+        and family.reordered
+        and re.search(family.reordered, entry.weight.module)
+    ):
+        raise InputError(
+            f"{entry.weight.name} cannot be fp8-block: vLLM reorders its rows as it loads them. Give "
+            "attention fp8-dynamic or bf16 in an earlier rule."
+        )
     if entry.weight.component == "draft" and INPUT_SCALE in entry.outputs:
         raise InputError(
             f"{entry.weight.name} cannot be {entry.format_name}: draft layers are outside the forward pass, "

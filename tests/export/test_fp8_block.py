@@ -6,7 +6,7 @@ import pytest
 from fp4mix import InputError, evaluate_checkpoint, export_model, plan_export, verify_checkpoint
 from fp4mix.export import remaining
 from tests.checkpoint.test_fp8 import UP, fp8_and_twin
-from tests.support import damage
+from tests.support import damage, published
 from tests.support.decode import decode, read_tensors, split_experts
 from tests.support.exports import write_recipe, write_samples
 from tests.support.reference_codecs import encode_fp8_block
@@ -136,6 +136,12 @@ def test_other_fp8_is_rounded_again_only_if_it_must_be(tiny, tmp_path, spelling,
 def test_what_vllm_could_not_load_is_refused(tiny, tmp_path, kind, pattern, message):
     with pytest.raises(InputError, match=message):
         plan_export(tiny(kind), recipe=write_recipe(tmp_path, (pattern, "fp8-block")))
+
+
+def test_rows_that_vllm_reorders_get_no_blocks(tmp_path):
+    source = published.build("llama4", tmp_path / "source", num_key_value_heads=4)
+    with pytest.raises(InputError, match=r"[qk]_proj.*reorders its rows"):
+        plan_export(source, recipe=write_recipe(tmp_path, ("*.self_attn.*", "fp8-block")))
 
 
 @pytest.mark.parametrize(("head", "keys", "sizes"), [(128, 1, [1, 2, 4]), (64, 4, [1, 2])])

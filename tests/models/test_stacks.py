@@ -91,6 +91,14 @@ def test_stacks_that_vllm_cannot_take_apart_are_refused_only_when_reached(tmp_pa
     assert build_configs(plan)[0]["ignore"] == ["model.layers.0.mlp.experts"]
 
 
+def test_experts_that_vllm_loads_only_stacked_are_kept_and_named(tmp_path):
+    stacks = {f"model.layers.0.moe.{name}_proj.weight": (2, 128, 128) for name in ("gate", "up", "down")}
+    source = write_model(tmp_path, "step3_text", ATTENTION, more=stacks)
+    plan = plan_of(source, write_recipe(tmp_path, ("*", "nvfp4-w4a16")))
+    assert stacks.keys() <= {spec.name for stage in plan.stages for spec in plan.tensors_of(stage)}
+    assert any("only as stacks" in note for note in plan.notes)
+
+
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [

@@ -66,12 +66,16 @@ def test_a_sample_longer_than_seq_len_counts_against_the_memory(tiny, tmp_path, 
         ("mixtral", {"num_hidden_layers": 1, "intermediate_size": 16384, "num_local_experts": 2}, 4096),
         ("nemotron_h", {"hybrid_override_pattern": "M*", "mamba_num_heads": 64, "chunk_size": 128}, 8192),
         ("glm_moe_dsa", {"index_n_heads": 32}, 2048),
+        ("deepseek_v3", {"num_attention_heads": 32, "num_key_value_heads": 32}, 3072),
+        ("deepseek_v32", {"num_attention_heads": 32, "num_key_value_heads": 32}, 3072),
     ],
 )
 def test_the_commands_peak_on_one_long_sample_is_within_the_plan(tiny, tmp_path, kind, overrides, length):
     overrides = overrides | {"max_position_embeddings": length}
     source = (
-        published.build(kind, tmp_path / "source", **overrides) if "dsa" in kind else tiny(kind, **overrides)
+        published.build(kind, tmp_path / "source", **overrides)
+        if kind in published.FAMILIES
+        else tiny(kind, **overrides)
     )
     options = {"recipe": write_recipe(tmp_path, ("*", "fp8")), "rounding": "max", "seq_len": length}
     options |= write_samples(tmp_path, random_samples(1, length)) | {"device": "cpu"}

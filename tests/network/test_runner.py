@@ -94,6 +94,25 @@ def test_a_quantized_matrix_that_transformers_runs_in_its_own_way_is_refused(tin
         export_model(tiny("llama"), tmp_path / "out", **write_samples(tmp_path))
 
 
+def test_stored_tensors_that_shape_the_angles_reach_every_layer(tmp_path, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    def store_the_frequencies(self, *arguments, build=LlamaRotaryEmbedding.__init__, **options):
+        build(self, *arguments, **options)
+        self._non_persistent_buffers_set.remove("inv_freq")
+
+    monkeypatch.setattr(LlamaRotaryEmbedding, "__init__", store_the_frequencies)
+    judge(zoo.build("llama", tmp_path / "source"), tmp_path, monkeypatch)
+
+
+def test_keys_that_calibration_cannot_see_are_refused_with_the_remedy(tmp_path):
+    source, options = zoo.build("xglm", tmp_path / "source"), write_samples(tmp_path)
+    recipe = write_recipe(tmp_path, ("*.fc?", "fp8"), kv_cache="fp8")
+    with pytest.raises(InputError, match=r"the keys of model\.layers\.0.*Give `kv_cache` the format bf16"):
+        export_model(source, tmp_path / "out", recipe=recipe, **options)
+    export_model(source, tmp_path / "out", recipe=write_recipe(tmp_path, ("*.fc?", "fp8")), **options)
+
+
 @pytest.mark.parametrize("name", ["granitemoehybrid", pytest.param("mamba2", marks=pytest.mark.slow)])
 def test_mamba_in_segments_is_mamba_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr("fp4mix.network.adapters._SEGMENT_TOKENS", 26)

@@ -19,6 +19,8 @@ class Family:
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # Why vLLM cannot take a module quantized, by a pattern that is searched for in the module's name.
     kept: Mapping[str, str] = field(default_factory=dict)
+    # A pattern for the matrices whose rows vLLM reorders as it loads them, which no scale may then span.
+    reordered: str | None = None
     # Where vLLM looks a module's format up under another name: the checkpoint's text, and vLLM's.
     keys: Mapping[str, str] = field(default_factory=dict)
     # The setting that counts the stored layers, where the usual ones count something else.
