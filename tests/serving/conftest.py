@@ -14,11 +14,13 @@ from tests.support import published
 # vLLM insists on the real sizes of latent caches and indexers, and on chunks of whole blocks.
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_head_dim": 96, "head_dim": 64}
 INDEXER = {"index_head_dim": 128}
+HEAVY_COMPRESSION = "compress_rates.heavily_compressed_attention"
 SIZES = {
     "deepseek_v3": LATENT,
     "deepseek_v32": LATENT | INDEXER,
     "glm_moe_dsa": LATENT | INDEXER,
     "glm5_next": {"kv_lora_rank": 512} | INDEXER,
+    "deepseek_v4": {"head_dim": 512, "qk_rope_head_dim": 64, HEAVY_COMPRESSION: 128} | INDEXER,
     "llama4": {"attention_chunk_size": 128},
 }
 

@@ -10,6 +10,7 @@ import importlib
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
 from dataclasses import dataclass
 
@@ -48,8 +49,12 @@ class Served:
 
 
 def import_vllm():
+    from tqdm import tqdm
     from vllm.plugins import load_general_plugins
 
+    # tqdm's own lock is shared among processes, and a fork that is killed while holding it stops all others.
+    tqdm.set_lock(threading.RLock())
+    tqdm.monitor_interval = 0
     load_general_plugins()
     for name in WARM_MODULES:
         importlib.import_module(name)

@@ -39,11 +39,12 @@ def on_cuda(package, name, *aliases):
 TOWER = {"language_model_only": False}
 SPARSE = on_cuda("deepseek_v32", "DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 # Families that cannot run on a CPU, or only with something left out.
-LOADED = {
+LOAD_OPTIONS = {
     "qwen3_5": TOWER | on_cuda("qwen3_5", "Qwen3_5ForConditionalGeneration"),
     "qwen3_5_moe": TOWER | on_cuda("qwen3_5", "Qwen3_5MoeForConditionalGeneration"),
     "qwen3_next": {},
     "qwen3_vl": TOWER,
+    "gemma4": TOWER,
     "deepseek_v3": {},
     "deepseek_v32": SPARSE,
     "glm_moe_dsa": SPARSE,
@@ -91,19 +92,25 @@ def test_block_fp8_beside_nvfp4_experts_matches(family, export):
     assert distance(served, source, out, reference_model) < FP8_NOISE
 
 
-@pytest.mark.parametrize("name", LOADED)
-def test_a_whole_recipe_loads(family, export, name):
-    out = export(family(name), MIXED)
-    loaded = load(out, **LOADED[name])
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        *((name, MIXED) for name in LOAD_OPTIONS if name != "gemma4"),
+        ("qwen3_5_moe", "nvidia-qwen3.6"),
+        ("gemma4", "nvidia-experts"),
+        ("deepseek_v32", "nvidia-deepseek"),
+        # Its class for CUDA cannot be built here, and that for CPUs renames all scales but these.
+        ("deepseek_v4", "mlp-nvfp4"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "mixed",
+)
+def test_loads_whole(family, export, name, recipe):
+    out, options = export(family(name), recipe), LOAD_OPTIONS.get(name, {})
+    loaded = load(out, **options)
     assert missing_parameters(loaded) == []
     # A layer that vLLM built in BF16 would be filled too, with the unscaled codes.
     assert loaded.quantized_bytes == quantized_bytes(out)
-
-
-def test_gemma_4_loads_with_its_tower(family, export):
-    loaded = load(export(family("gemma4"), MIXED), **TOWER)
-    assert any("vision_tower" in name for name in loaded.methods)
-    assert missing_parameters(loaded) == []
+    assert any(module.startswith("vis") for module in loaded.methods) == (options.items() >= TOWER.items())
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe"])

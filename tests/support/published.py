@@ -42,7 +42,7 @@ FAMILIES = {
     "gemma3": {},
     "deepseek_v3": DEEPSEEK,
     "deepseek_v32": DEEPSEEK | {"mlp_layer_types": ["dense", "sparse", "sparse"]},
-    "deepseek_v4": DRAFT,
+    "deepseek_v4": DRAFT | {"topk_method": "noaux_tc"},
     "glm4_moe": DRAFT | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
     "glm_moe_dsa": DEEPSEEK | {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "glm5_next": DEEPSEEK | {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True},
