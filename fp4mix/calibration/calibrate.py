@@ -23,7 +23,8 @@ from fp4mix.network.forward import LayerPass, embed, empty_stream
 from fp4mix.network.guard import guard
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool, choose_device, make_pool
-from fp4mix.network.runner import EMBEDDINGS, Runner, runner_for
+from fp4mix.network.rehearsal import EMBEDDINGS
+from fp4mix.network.runner import Runner, runner_for
 from fp4mix.network.stream import Stream, is_intact
 from fp4mix.network.trace import RoutedStep
 from fp4mix.ranks import Ranks

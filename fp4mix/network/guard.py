@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import UserDict
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4mix.network.deferred import overriding
 from fp4mix.network.forward import LayerPass
-from fp4mix.network.layers import Layer
+from fp4mix.network.layers import Layer, copy_shared
 from fp4mix.network.layout import POSITIONS, SAMPLES
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool
@@ -25,6 +25,7 @@ from fp4mix.network.values import Stored
 
 # Of a tensor's norm. F32's noise is a hundredth of this.
 _TOLERANCE = 1e-3
+_SHARES = "weighting of the experts"
 
 
 def guard(runner: Runner, loader: Loader, index: int) -> dict[str, float]:
@@ -34,14 +35,24 @@ def guard(runner: Runner, loader: Loader, index: int) -> dict[str, float]:
         expected, gains = _own_pass(layer)
         for what, rows in _streamed_pass(layer).items():
             wanted = expected[what].reshape(rows.shape)
+            if what == _SHARES:
+                # A near tie may send a token to another expert.
+                agrees = bool(rows.isclose(wanted, _TOLERANCE).float().mean() > 0.9)
+            else:
+                agrees = _is_close(rows, wanted)
             # Overflow is refused later, where its cause has a name.
-            if wanted.square().sum().isfinite() and not _is_close(rows, wanted):
+            if wanted.square().sum().isfinite() and not agrees:
                 raise ValueError(f"run in steps, it gives another {what} than its own forward pass does")
     return gains
 
 
 def _is_close(found: Tensor, wanted: Tensor) -> bool:
     return bool((found - wanted).norm() <= _TOLERANCE * wanted.norm())
+
+
+def _outputs(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    own = (key for key, rows in state.items() if key.startswith("hidden") and rows.is_floating_point())
+    return {key.replace("hidden", "output"): state[key] for key in own}
 
 
 def _routing(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +63,7 @@ def _routing(like: Tensor) -> tuple[Tensor, Tensor]:
 
 def _own_pass(layer: Layer) -> tuple[dict[str, Tensor], dict[str, float]]:
     """Every matrix's output is made a leaf, so a gradient shows which of them are simply added up."""
-    trace, leaves = layer.trace, {}
+    trace, leaves, expected = layer.trace, {}, {}
     names = {
         layer.skeleton.key(step.linear): step.output.key
         for step in layer.steps
@@ -69,7 +80,8 @@ def _own_pass(layer: Layer) -> tuple[dict[str, Tensor], dict[str, float]]:
             return leaf(names[key], outputs) if key in names else outputs
 
     def route(forward: Any, *args: Any, **kwargs: Any) -> Tensor:
-        inputs, chosen, *_ = *args, *kwargs.values()
+        inputs, chosen, shares, *_ = *args, *kwargs.values()
+        expected[_SHARES] = shares.sort().values
         return leaf("routed", forward(inputs.detach(), *_routing(chosen)))
 
     values, state = Whole(layer.skeleton, layer.loader, layer.multiply), dict(trace.probe)
@@ -78,12 +90,11 @@ def _own_pass(layer: Layer) -> tuple[dict[str, Tensor], dict[str, float]]:
     with torch.enable_grad(), layer.skeleton.filled(lambda key: values), overriding(routed):
         state["hidden"] = leaf("hidden", state["hidden"])
         args, kwargs = trace.arguments.restore(state, rest)
-        kwargs = {name: each.copy() if isinstance(each, UserDict) else each for name, each in kwargs.items()}
         with watching([step.linear or step.entry for step in layer.steps]) as calls:
-            trace.output.store(trace.module(*args, **kwargs), state)
+            trace.output.store(trace.module(*args, **copy_shared(kwargs)), state)
         output, given = state["hidden"], {call.module: first_tensor(call.inputs) for call in calls}
         direction = torch.arange(output.numel(), device=output.device).sin()
-        # Without the residual stream's own path, there is nothing that the others could be added to.
+        # The zero keeps a gradient possible in a layer whose output has no path from any leaf.
         slopes = torch.autograd.grad(
             output.flatten() @ direction + 0 * leaves["hidden"].sum(),
             list(leaves.values()),
@@ -94,8 +105,9 @@ def _own_pass(layer: Layer) -> tuple[dict[str, Tensor], dict[str, float]]:
         if slope is not None and slope.numel() == len(direction):
             gain = float(slope.flatten() @ direction / direction.square().sum())
             gains |= {name: gain} if gain and _is_close(slope.flatten(), gain * direction) else {}
-    expected = {f"input of {step.weights[0].name}": given[step.linear or step.entry] for step in layer.steps}
-    expected |= {"output": output, "sum of the experts": leaves.get("routed", output)}
+    expected |= {f"input of {step.weights[0].name}": given[step.linear or step.entry] for step in layer.steps}
+    expected |= _outputs(state) | {"sum of the experts": leaves.get("routed", output)}
+    # Without the residual stream's own path, there is nothing that the others could be added to.
     return expected, gains if "hidden" in gains else {}
 
 
@@ -116,9 +128,10 @@ def _streamed_pass(layer: Layer) -> dict[str, Tensor]:
         passing.run_to(place)
         found[f"input of {step.weights[0].name}"] = read("input")
         if isinstance(step, RoutedStep):
+            found[_SHARES] = read("shares").sort().values
             for key, rows in zip(("chosen", "shares"), _routing(read("chosen")), strict=True):
                 stream.arrays[key].write(0, rows)
             passing.run_experts(place)
             found["sum of the experts"] = read("routed")
     passing.finish()
-    return found | {"output": read("hidden")}
+    return found | _outputs({key: read(key) for key in stream.arrays})

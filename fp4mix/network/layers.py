@@ -112,6 +112,11 @@ class Layer:
         return [(step.branch, _keep_branch)] if stop < len(self.steps) else []
 
 
+def copy_shared(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A layer's arguments, with a mapping of its own to leave things in."""
+    return {name: each.copy() if isinstance(each, UserDict) else each for name, each in kwargs.items()}
+
+
 def _by_token(state: State, rows: Tensor) -> Tensor:
     shape = (*state["ids"].shape, rows.shape[-1])
     # The stream copies a view before it keeps it.

@@ -28,7 +28,8 @@ from fp4mix.models.families.base import Config
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.adapters import adapt, is_experts, is_linear, nemotron_configs
-from fp4mix.network.deferred import Deferred
+from fp4mix.network.attention import CacheTap, lean_attention
+from fp4mix.network.deferred import Deferred, overriding
 
 # Experts are streamed past their module. It holds only these first few, for the guard to compare with.
 HELD_EXPERTS = 2
@@ -68,9 +69,11 @@ class Skeleton:
         start = model.layer_prefix(0)
         first = next(key for key, origin in self.origins.items() if min(origin.tensors).startswith(start))
         lists = (module for module in self.names if isinstance(module, nn.ModuleList))
-        self.layers = list(next(each for each in lists if first.startswith(self.names[each] + ".")))
-        if len(self.layers) < model.layer_count:
-            raise ValueError(f"transformers makes {len(self.layers)} layers of its {model.layer_count}")
+        layers = list(next(each for each in lists if first.startswith(self.names[each] + ".")))
+        if len(layers) < model.layer_count:
+            raise ValueError(f"transformers makes {len(layers)} layers of its {model.layer_count}")
+        # The modules that run one after the other, each a stage.
+        self.chain = [*layers[: model.layer_count], self.head]
         self.parameters: dict[str, Deferred] = {}
         # How many experts each of their parameters would hold.
         self.experts: dict[str, int] = {}
@@ -167,6 +170,13 @@ class Skeleton:
             del self._values
             for module, attributes in zip(self._forgetful, kept, strict=True):
                 vars(module).update(attributes)
+
+    def forward(
+        self, ids: Tensor, values: Callable[[str], Values], forwards: Any, tap: CacheTap | None = None
+    ) -> Any:
+        """The model's own forward pass, with `forwards` in place of some modules."""
+        with self.filled(values), lean_attention(tap), overriding(forwards):
+            return self.network(input_ids=ids, use_cache=False, return_dict=True)
 
 
 def _build(model: Model) -> tuple[Any, str]:

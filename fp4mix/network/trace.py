@@ -153,6 +153,8 @@ def _routed(skeleton: Skeleton, weights: Sequence[Weight], call: Call) -> Routed
         if weight.expert is not None and len(weight.shape) == 2:
             by_number[weight.expert].append(weight)
     count, experts = skeleton.experts[skeleton.key(call.module, "down_proj")], []
+    if not by_number:
+        raise ValueError("its experts are stored in a layout that fp4mix cannot take apart")
     if len(by_number) != count:
         raise ValueError(f"transformers gives its tokens {count} experts, and fp4mix finds {len(by_number)}")
     for number in range(count):

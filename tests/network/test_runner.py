@@ -25,6 +25,13 @@ def swap_gate_and_up(monkeypatch):
     monkeypatch.setattr(trace, "Expert", lambda ups, down: expert(ups[::-1], down))
 
 
+def route_by_other_samples(monkeypatch):
+    from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
+
+    route = MixtralTopKRouter.forward
+    monkeypatch.setattr(MixtralTopKRouter, "forward", lambda self, rows: route(self, rows - rows.mean(0)))
+
+
 def weaken_attention(monkeypatch):
     attend = attention.scaled_dot_product_attention
     monkeypatch.setattr(attention, "scaled_dot_product_attention", lambda *a, **k: attend(*a, **k) * 0.995)
@@ -32,7 +39,11 @@ def weaken_attention(monkeypatch):
 
 @pytest.mark.parametrize(
     ("plant", "what"),
-    [(swap_gate_and_up, "sum of the experts"), (weaken_attention, r"input of \S+o_proj")],
+    [
+        (swap_gate_and_up, "sum of the experts"),
+        (route_by_other_samples, "weighting"),
+        (weaken_attention, r"input of \S+o_proj"),
+    ],
 )
 def test_a_layer_that_streams_wrongly_is_refused_with_a_remedy_that_works(
     tiny, tmp_path, monkeypatch, plant, what

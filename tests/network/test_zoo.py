@@ -21,8 +21,7 @@ TOKENS = [[max(token, 21) for token in sample] for sample in SAMPLES]
 REFUSED = {
     "aria": "stacked in a layout that fp4mix does not know",
     "diffusion_gemma": "does not have a position for each token",
-    # save_pretrained writes it with half the layers that its config counts.
-    "dory": r"lacks backbone\.layers\.3",
+    "dory": "transformers makes 3 layers of its 6",
     "ernie4_5_vl_moe": "gives its tokens . experts, and fp4mix finds",
     "gpt2": "vLLM transposes it",
     "gpt_oss": "stacked with biases",
@@ -30,6 +29,7 @@ REFUSED = {
     **dict.fromkeys(("inkling2", "inkling2_loop", "inkling_mm_model"), "gate and up rows are interleaved"),
     # Each expert ends in a norm.
     "muse_spark": r"layers\.0\.\* .* another sum of the experts",
+    "zamba2": "shares .* with another layer",
 }
 
 

@@ -87,6 +87,8 @@ def lively_values(model, name, initial):
         return np.random.default_rng(0).permuted(experts, axis=1)[:, : initial.shape[1]]
     if not initial.is_floating_point() or name.endswith(("inv_freq", ".eps")):
         return None
+    if name.endswith("balancing_biases"):  # Zaya adds them to probabilities, and loading resets the last.
+        return np.append(random_tensor(f"{name}.bias", (len(initial) - 1,), 0) / 10, -1)
     if name.endswith("e_score_correction_bias"):
         return random_tensor(f"{name}.bias", initial.shape, 0)  # Around 0, so that BF16 can hold it.
     if not re.search(r"norm\w*\.weight$", name):
@@ -102,8 +104,28 @@ def build(name, folder):
     """Write the checkpoint of one of CLASSES and return its folder."""
     folder = Path(folder)
     random_model(tiny_config(name)).save_pretrained(folder)
+    if name == "dory":
+        store_branches_as_layers(folder / "model.safetensors")
     write_tokenizer(folder, reasoning=False)
     return folder
+
+
+def store_branches_as_layers(path):
+    """As Dory is released and its config says, which `save_pretrained` does not restore."""
+    from safetensors.torch import load_file, save_file
+
+    places = {"self_attn": (0, "mixer"), "lambda_1": (0, "attn_alpha")}
+    places |= {"mlp": (1, "mixer"), "lambda_2": (1, "mlp_alpha")}
+
+    def move(match):
+        offset, name = places[match[2]]
+        return f"layers.{2 * int(match[1]) + offset}.{name}"
+
+    tensors = {re.sub(r"layers\.(\d+)\.(\w+)", move, name): each for name, each in load_file(path).items()}
+    save_file(
+        {name: each.clone() for name, each in tensors.items()}, path.with_suffix(".new"), {"format": "pt"}
+    )
+    path.with_suffix(".new").replace(path)
 
 
 def load(folder, **options):

@@ -85,7 +85,9 @@ OVERRIDES = {
     "qwen4_exp_text": QWEN4,
     "qwen3_vl_moe": {"moe_intermediate_size": 192},  # Only their shape says whether its stacks are turned.
     "step3p7": {"sliding_window": 16},
-    "zamba2": {
+    "zamba2": {  # Its hybrid layers share one block.
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+        "hybrid_layer_ids": [0, 2],
         "n_mamba_heads": 8,
         "mamba_headdim": 32,
         "attention_hidden_size": 256,
