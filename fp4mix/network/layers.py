@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fp4mix.models.weights import Weight
 from fp4mix.network.attention import CacheTap, lean_attention
-from fp4mix.network.deferred import Stop, overriding
+from fp4mix.network.deferred import Deferred, Stop, overriding
 from fp4mix.network.layout import Layout, State, forget
 from fp4mix.network.loader import Loader
 from fp4mix.network.skeleton import Skeleton
@@ -104,11 +104,10 @@ class Layer:
             return [(step.entry, _stop)] if place == stop else []
         if place == stop:
             return [(step.linear, _skip_linear), (step.branch, _stop_after_branch)]
-        if place == start:
+        if place <= start:
             assert step.linear
-            return [(step.branch, partial(_finish_branch, step.linear.forward))]
-        if place < start:
-            return [(step.branch, _give_branch)]
+            change = partial(_finish_branch, step.linear.forward) if place == start else _give_branch
+            return [(step.branch, change), *([(step.feeder, _put_off)] if step.feeder else [])]
         return [(step.branch, _keep_branch)] if stop < len(self.steps) else []
 
 
@@ -136,6 +135,12 @@ def _stop_at_experts(step: Step, state: State, forward: Any, *args: Any, **kwarg
 
 def _give_routed(step: Step, state: State, forward: Any, *args: Any, **kwargs: Any) -> Tensor:
     return state["routed"].reshape_as(first_tensor((args, kwargs))).clone()
+
+
+def _put_off(step: Step, state: State, forward: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """It still runs if the layer has another use for its output."""
+    like = first_tensor((args, kwargs))
+    return Deferred.of(like.shape, like.dtype, like.device, fetch=partial(forward, *args, **kwargs))
 
 
 def _skip_linear(step: Step, state: State, forward: Any, rows: Tensor) -> Tensor:

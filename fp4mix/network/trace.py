@@ -32,6 +32,8 @@ class Step:
     linear: nn.Module | None = None
     branch: nn.Module | None = None
     output: Layout | None = None
+    # The norm that prepares the branch's input, and so has nothing to do once the branch is finished.
+    feeder: nn.Module | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class RoutedStep(Step):
         return inner, multiply(expert.down, inner)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     module: nn.Module
     inputs: Any
@@ -134,6 +136,7 @@ def find_steps(skeleton: Skeleton, index: int, calls: Sequence[Call]) -> list[St
             branch = next(each for each in call.within if _same(each.output, call.output))
             step.linear, step.branch = call.module, branch.module
             step.output = Layout(branch.output, f"branch{len(steps)}")
+            step.feeder = _feeder(calls, branch)
         steps.append((step, call))
     if sum(isinstance(step, RoutedStep) for step, _ in steps) > 1:
         raise ValueError("it routes tokens to experts more than once")
@@ -143,6 +146,14 @@ def find_steps(skeleton: Skeleton, index: int, calls: Sequence[Call]) -> list[St
     for step, _ in steps:
         step.weights += [weight for weight in idle if weight.fused in {each.fused for each in step.weights}]
     return [step for step, _ in steps]
+
+
+def _feeder(calls: Sequence[Call], branch: Call) -> nn.Module | None:
+    others = [call for call in calls if branch not in call.within]
+    if any(_same(call.inputs, branch.inputs) for call in others):
+        return None
+    norms = (call for call in others if "Norm" in type(call.module).__name__ and type(call.output) is Tensor)
+    return next((call.module for call in norms if _same(call.output, branch.inputs)), None)
 
 
 def _routed(skeleton: Skeleton, weights: Sequence[Weight], call: Call) -> RoutedStep:
