@@ -13,8 +13,8 @@ from pydantic import BeforeValidator, Field, field_validator
 from fp4mix.errors import InputError
 from fp4mix.export.options import ExportOptions, Overwrite
 from fp4mix.inputs import Count, Document, Options, read_yaml, suggest
+from fp4mix.recipes.data_sources import sources_of, spell
 from fp4mix.recipes.loading import builtin_files
-from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
 
 _YES, _NO = ("true", "yes", "on"), ("false", "no", "off", "none")
 # Hub ids, datasets and ModelOpt's recipes are named like this.
@@ -151,9 +151,8 @@ def _resolve(job: JobSettings, base: Path) -> JobSettings:
     if job.upload:
         changes["upload"] = _fill(job.upload, names)
     if job.calib:
-        data = CalibrationSettings(data=str(job.calib))
-        located = data.data if data.data == BUILTIN_DATA else _locate(data.location, base)
-        changes["calib"] = f"{located}{data.data.removeprefix(data.location)}"
+        sources = sources_of(job.calib)
+        changes["calib"] = spell([s if s.is_builtin else s.at(_locate(s.location, base)) for s in sources])
     if job.imatrix:
         changes["imatrix"] = _beside(str(job.imatrix), base)
     if job.eval:

@@ -45,7 +45,7 @@ def export(
             recipe=flags.only("recipe", recipe),
             rounding=rounding,
             target_size=target_size,
-            calib=flags.only("calib", calib),
+            calib=calib or None,
             samples=samples,
             seq_len=seq_len,
             imatrix=flags.only("imatrix", imatrix),
@@ -68,4 +68,6 @@ def export(
         f"{format_size(result.source_bytes)} -> {format_size(result.output_bytes)}, "
         f"{result.bits_per_weight:.2f} bits a weight ({result.recipe}, {result.rounding} rounding{data})."
     )
+    for used in result.calibration_sources:
+        say(f"  {used.name}: {used.tokens:,} tokens, {used.tokens / result.calibration_tokens:.0%}")
     say(f"Serve it with:\n{result.serve_command}")

@@ -12,10 +12,9 @@ from fp4mix.errors import InputError
 def only(name: str, values: list[str] | None) -> Any:
     """A flag that names an input is parsed as a list, or a second one would silently replace the first."""
     if len(set(values or ())) > 1:
-        remedy = (
-            "Put the rows in one file or folder." if name == "calib" else "Run the command once for each."
+        raise InputError(
+            f"--{name} is given more than once, and only one can be used. Run the command once for each."
         )
-        raise InputError(f"--{name} is given more than once, and only one can be used. {remedy}")
     return values[0] if values else None
 
 
@@ -34,7 +33,11 @@ Rounding = Annotated[
 TargetSize = Annotated[str | None, _text("SIZE", "Choose formats that fit this size, like 140MB or 44GiB.")]
 Calib = Annotated[
     list[str] | None,
-    _text("FILE|DATASET", "Calibration data. Add :column=C,config=N,split=S if need be. Default: built in."),
+    _text(
+        "DATA",
+        "A file, folder, quoted glob or Hub dataset, with :column=C,config=N,split=S if need be. Repeat it "
+        "to blend sources, each with :share=N. Default: builtin.",
+    ),
 ]
 Samples = Annotated[int | None, _text("N", "How many calibration samples.")]
 SeqLen = Annotated[int | None, _text("N", "Tokens a sample.")]

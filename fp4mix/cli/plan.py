@@ -31,7 +31,7 @@ def plan(
         recipe=flags.only("recipe", recipe),
         rounding=rounding,
         target_size=target_size,
-        calib=flags.only("calib", calib),
+        calib=calib or None,
         samples=samples,
         seq_len=seq_len,
         imatrix=flags.only("imatrix", imatrix),

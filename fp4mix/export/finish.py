@@ -16,6 +16,7 @@ from fp4mix.output.card import write_card
 from fp4mix.output.manifest import (
     CalibrationRecord,
     ComponentRecord,
+    DataRecord,
     FileRecord,
     Manifest,
     Variant,
@@ -82,6 +83,7 @@ def _variant(job: Job, files: dict[str, FileRecord]) -> Variant:
             seq_len=max(len(sample.input_ids) for sample in samples),
             tokens=samples.tokens,
             sha256=samples.digest,
+            sources=_data_records(job) if len(samples.sources) > 1 else [],
         )
     return Variant(
         name=job.target.variant,
@@ -103,6 +105,10 @@ def _variant(job: Job, files: dict[str, FileRecord]) -> Variant:
         ],
         files=files,
     )
+
+
+def _data_records(job: Job) -> list[DataRecord]:
+    return [DataRecord(**vars(source)) for source in job.samples.sources] if job.samples else []
 
 
 def _starved_experts(job: Job, stages: Sequence[StageRecord]) -> list[str]:
@@ -144,6 +150,7 @@ class ExportResult:
     output_bytes: int
     bits_per_weight: float
     calibration_tokens: int
+    calibration_sources: list[DataRecord]
     seconds: float
     warnings: list[str]
     serve_command: str
@@ -159,6 +166,7 @@ def describe_export(job: Job, warnings: list[str], seconds: float) -> ExportResu
         output_bytes=job.plan.output_bytes,
         bits_per_weight=job.plan.bits_per_weight,
         calibration_tokens=job.samples.tokens if job.samples else 0,
+        calibration_sources=_data_records(job),
         seconds=seconds,
         warnings=warnings,
         serve_command=job.target.serve_command(job.output),

@@ -6,10 +6,11 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator
+from pydantic import Field, TypeAdapter, field_validator
 
-from fp4mix.inputs import Count, DeviceName, Options, explain, one_of
-from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, CalibrationSettings, RoundingName, Size
+from fp4mix.inputs import Count, DeviceName, Options, one_of
+from fp4mix.recipes.data_sources import Data
+from fp4mix.recipes.schema import MAX_SAMPLES, MAX_SEQ_LEN, RoundingName, Size
 
 ImatrixForm = Literal["gguf", "dat"]
 
@@ -31,7 +32,7 @@ class PlanOptions(Options):
     recipe: str | Path | None = None
     rounding: RoundingName | None = None
     target_size: Size | None = None
-    calib: str | Path | None = None
+    calib: Data | None = None
     samples: Count | None = Field(None, ge=1, le=MAX_SAMPLES)
     seq_len: Count | None = Field(None, ge=2, le=MAX_SEQ_LEN)
     imatrix: Path | None = None
@@ -40,16 +41,6 @@ class PlanOptions(Options):
     trust_remote_code: bool = False
     stream_download: bool = False
     shard_size: Size = 5_000_000_000
-
-    @field_validator("calib")
-    @classmethod
-    def _check_data(cls, value: str | Path | None) -> str | Path | None:
-        if value is not None:
-            try:
-                CalibrationSettings(data=str(value))
-            except ValidationError as error:
-                raise ValueError(explain(error, CalibrationSettings)[0][1]) from None
-        return value
 
 
 class ExportOptions(PlanOptions):

@@ -17,7 +17,7 @@ from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.recipes.gguf_planning import plan_gguf
 from fp4mix.recipes.loading import load_recipe
 from fp4mix.recipes.planning import plan_vllm
-from fp4mix.recipes.schema import CalibrationSettings, Recipe
+from fp4mix.recipes.schema import Recipe
 
 
 def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
@@ -32,7 +32,7 @@ def resolve_recipe(model: Model, options: PlanOptions) -> Recipe:
     return recipe.model_copy(
         update={
             "rounding": asked or best,
-            "calibration": CalibrationSettings.model_validate(recipe.calibration.model_dump() | given),
+            "calibration": recipe.calibration.model_copy(update=given),
             "target_size": options.target_size or recipe.target_size,
         }
     )

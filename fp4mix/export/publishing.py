@@ -71,7 +71,8 @@ def check_replaceable(job: Job, wanted: Iterable[str] | None = None) -> _Outgoin
         )
         stale = {*_DOCUMENTS, *listed, *shards}
     # The command's own inputs stay, even those that an earlier export wrote.
-    inputs = (job.options.recipe, job.options.imatrix, job.plan.recipe.calibration.location)
+    data = (source.location for source in job.plan.recipe.calibration.sources)
+    inputs = (job.options.recipe, job.options.imatrix, *data)
     used = {Path(path).resolve() for path in inputs if path}
     stale = {name for name in stale if output / name not in used}
     files = {name: None if output / name in used else listed.get(name) for name in sorted(names | stale)}

@@ -36,6 +36,8 @@ _EXPERT_COPIES = 4
 _BYTES_A_TOKEN, _BYTES_A_ROUTE = 48, 40
 # The square matrices that are alive at once while a covariance is factored.
 _COVARIANCE_COPIES = 5
+# A layer's experts share a prior: the covariance of all their inputs, and its refit.
+_PRIOR_COPIES = 2
 # Measuring for a size budget holds a layer's weights, their gradient and its squares, and autograd keeps
 # this many copies of the widest output for one sample.
 _MEASURING_COPIES, _AUTOGRAD_COPIES = 3, 16
@@ -106,6 +108,7 @@ def _layer_memory(plan: Plan, entries: Sequence[Entry], tokens: int, longest: in
     if plan.rounding.feeds_back:
         values += sum(entry.weight.parameters for entry in dense if entry.format)
         values += _COVARIANCE_COPIES * max((e.weight.columns**2 for e in entries if e.format), default=0)
+        values += _PRIOR_COPIES * max((each.columns**2 for each in expert if each.split == "rows"), default=0)
     return _F32 * values
 
 

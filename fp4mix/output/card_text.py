@@ -192,9 +192,9 @@ def _method(manifest: Manifest, report: Report | None) -> list[str]:
         if rounding := variant.recipe.get("rounding"):
             facts.append(f"Rounding: {code(rounding)}")
         if used := variant.calibration:
-            facts.append(
-                f"Calibration: {used.samples:,} samples ({used.tokens:,} tokens) of {code(used.data)}"
-            )
+            blend = ", ".join(f"{code(each.name)} ({each.tokens:,} tokens)" for each in used.sources)
+            data = blend or code(used.data)
+            facts.append(f"Calibration: {used.samples:,} samples ({used.tokens:,} tokens) of {data}")
         else:
             facts.append("Calibration: none")
         facts += [f"Option {code(key)}: {code(value)}" for key, value in variant.options.items() if value]

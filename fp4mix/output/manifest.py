@@ -9,14 +9,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_serializer
 
 from fp4mix.errors import InputError
 from fp4mix.inputs.records import Record, parse_record, replace_text
 from fp4mix.output.report import REPORT_NAME, REPORT_PAGE_NAME
 
 MANIFEST_NAME = "fp4mix-manifest.json"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
 CARD_NAME = "README.md"
 SOURCE_CARD_NAME = "SOURCE_README.md"
 # `eval` and users edit these, so the manifest holds no hash of them.
@@ -47,13 +47,22 @@ class SourceRecord(Record):
     sample_sha256: str | None = None
 
 
-class CalibrationRecord(Record):
+class DataRecord(Record):
     # "builtin", a dataset id or a file's base name.
+    name: str
+    samples: int
+    tokens: int
+
+
+class CalibrationRecord(Record):
+    # The sources' names.
     data: str
     samples: int
     seq_len: int
     tokens: int
     sha256: str
+    # Only of a mixture.
+    sources: list[DataRecord] = Field(default_factory=list, exclude_if=lambda sources: not sources)
 
 
 class ComponentRecord(Record):
@@ -97,11 +106,16 @@ class Variant(Record):
 
 
 class Manifest(Record):
-    version: int = MANIFEST_VERSION
+    version: int = 1
     source: SourceRecord
     variants: list[Variant] = Field(min_length=1)
     # Copied from the source unchanged, and shared by the variants.
     side_files: dict[FileName, FileRecord] = Field(default_factory=dict)
+
+    @field_serializer("version")
+    def _oldest_version(self, _: int) -> int:
+        """Only a mixture needs version 2, so that earlier releases still read every other export."""
+        return 2 if any(each.calibration and each.calibration.sources for each in self.variants) else 1
 
     @property
     def files(self) -> dict[str, FileRecord]:

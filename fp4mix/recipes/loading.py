@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from pathlib import Path
 
 import yaml
 
 from fp4mix.errors import InputError
-from fp4mix.inputs import Document, read_path, read_text, read_yaml, suggest
+from fp4mix.inputs import Document, read_text, read_yaml, suggest
 from fp4mix.models.model import Model
+from fp4mix.recipes.data_sources import DataSource, spell
 from fp4mix.recipes.modelopt import translate_modelopt_recipe
-from fp4mix.recipes.schema import BUILTIN_DATA, Recipe
+from fp4mix.recipes.schema import Recipe
 
 _BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 # The folders of the recipes in ModelOpt's wheel, and the top-level keys of such a file.
@@ -77,13 +79,15 @@ def _own_recipe(document: Document) -> Recipe:
     for index, rule in enumerate(recipe.rules):
         if rule.layers is None and (at := ("rules", index, "layers")) in document.lines:
             raise InputError(f"{document.where(at)}: `layers` has no value. Name them, or remove the key.")
-    calibration = recipe.calibration
-    if calibration.data != BUILTIN_DATA and os.path.exists(path.parent / calibration.location):
-        calibration = calibration.model_copy(update={"data": str(path.parent.absolute() / calibration.data)})
-    try:
-        calibration = calibration.model_copy(update={"data": read_path(calibration.data, "data")})
-    except ValueError as error:
-        raise InputError(f"{document.where(('calibration', 'data'))}: {error}") from None
+    sources = [_located(source, path.parent.absolute()) for source in recipe.calibration.sources]
+    calibration = recipe.calibration.model_copy(update={"data": spell(sources)})
     return recipe.model_copy(
         update={"name": document.data.get("name", path.stem), "calibration": calibration}
     )
+
+
+def _located(source: DataSource, folder: Path) -> DataSource:
+    """Data is sought beside the recipe first."""
+    is_here = next(glob.iglob(source.location, root_dir=folder, recursive=True), None)
+    is_beside = not source.is_builtin and (is_here or os.path.exists(folder / source.location))
+    return source.at(folder / source.location) if is_beside else source

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -22,10 +20,10 @@ from pydantic import (
 from fp4mix.errors import InputError
 from fp4mix.inputs import Count, FieldError, fold_word, one_of, parse_size, suggest
 from fp4mix.quantize.rounding import Method
+from fp4mix.recipes.data_sources import BUILTIN_DATA, Data, DataSource, sources_of, spell
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
 KEEP = "bf16"
-BUILTIN_DATA = "builtin"
 MAX_SAMPLES = 1_000_000
 MAX_SEQ_LEN = 1_048_576
 
@@ -51,7 +49,6 @@ Target = Literal["vllm", "gguf"]
 KvCache = Literal["fp8", "bf16"]
 ReasoningParser = Literal["auto", "ultra_v3", "none"]
 
-_DATA_OPTIONS = ("column", "config", "split")
 # Other spellings, vLLM's own among them.
 _FORMAT_ALIASES = {
     "keep": KEEP,
@@ -141,53 +138,13 @@ class Rule(_Section):
 
 
 class CalibrationSettings(_Section):
-    data: str = Field(default=BUILTIN_DATA, min_length=1)
+    data: Data = BUILTIN_DATA
     samples: Count = Field(default=64, ge=1, le=MAX_SAMPLES)
     seq_len: Count = Field(default=512, ge=2, le=MAX_SEQ_LEN)
 
-    @field_validator("data", mode="before")
-    @classmethod
-    def _read_data(cls, value: Any) -> Any:
-        if isinstance(value, str) and fold_word(value) in (BUILTIN_DATA, "built-in"):
-            return BUILTIN_DATA
-        return str(value) if isinstance(value, Path) else value
-
-    @field_validator("data")
-    @classmethod
-    def _check_options(cls, data: str) -> str:
-        for name in _split_data(data)[1]:
-            if name not in _DATA_OPTIONS:
-                raise ValueError(f"calibration data has no option `{name}`. {suggest(name, _DATA_OPTIONS)}")
-        return data
-
     @property
-    def location(self) -> str:
-        """The file, folder or dataset of `LOCATION:option=value,option=value`."""
-        return _split_data(self.data)[0]
-
-    @property
-    def options(self) -> dict[str, str]:
-        return _split_data(self.data)[1]
-
-    @property
-    def names_dataset(self) -> bool:
-        shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.location, re.ASCII)
-        return bool(shaped) and not os.path.exists(self.location)
-
-    @property
-    def label(self) -> str:
-        """How published files name the data: a dataset's id or a base name, never a path."""
-        if self.names_dataset or self.data == BUILTIN_DATA:
-            return self.data
-        return Path(os.path.abspath(self.location)).name + self.data.removeprefix(self.location)
-
-
-def _split_data(data: str) -> tuple[str, dict[str, str]]:
-    found = re.fullmatch(r"(.+):(\w+=[^:/]*)", data)
-    if not found or os.path.exists(data):
-        return data, {}
-    pairs = (option.partition("=") for option in found[2].split(","))
-    return found[1], {name.strip().lower(): value.strip() for name, _, value in pairs}
+    def sources(self) -> list[DataSource]:
+        return sources_of(self.data)
 
 
 class GgufSettings(_Section):
@@ -245,7 +202,8 @@ class Recipe(_Section):
         """The recipe as plain data with no local path, for a manifest or a file."""
         data = self.model_dump(mode="json", exclude_none=True)
         data["rules"] = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
-        data["calibration"]["data"] = self.calibration.label
+        named = spell([source.published for source in self.calibration.sources])
+        data["calibration"]["data"] = named if isinstance(named, str) else list(named)
         return data
 
 

@@ -288,8 +288,6 @@ def test_a_reply_under_an_unknown_name_is_not_dropped():
 @pytest.mark.parametrize(
     "line",
     [
-        "export S O --calib a --calib b",
-        "plan S --calib=a --calib=b",
         "export S O --recipe a --recipe b",
         "plan S --imatrix a --imatrix b",
         "eval O --source S --text a --text b",

@@ -22,7 +22,7 @@ NVFP4 = VLLM_FORMATS["nvfp4-w4a16"]
 
 def estimate(model, folder, formats, ids=IDS, device="cpu"):
     groups = open_groups(model, Recipe(version=1, rules=()))
-    samples = Samples(tuple(Sample(row) for row in ids), "random")
+    samples = Samples(tuple(Sample(row) for row in ids), ())
     wanted = {group.name: formats for group in groups}
     measuring = SensitivityPass(
         model, wanted, ROUNDINGS["max"], samples, torch.device(device), Ranks(), folder

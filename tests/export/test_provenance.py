@@ -37,6 +37,6 @@ def test_verify_compares_with_the_commit_that_was_exported(tiny, hub, tmp_path):
 
 def test_a_later_versions_manifest_is_not_called_damage(tiny, tmp_path):
     out = export_model(tiny("llama"), tmp_path / "out", rounding="max").output
-    edit_json(out / MANIFEST_NAME, lambda manifest: manifest.update(version=2))
+    edit_json(out / MANIFEST_NAME, lambda manifest: manifest.update(version=99))
     with pytest.raises(InputError, match="Upgrade fp4mix"):
         verify_checkpoint(out)

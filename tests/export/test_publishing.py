@@ -151,7 +151,7 @@ def test_without_a_readable_manifest_nothing_that_differs_is_removed(source, tmp
 
 def test_a_later_versions_export_is_not_replaced(source, tmp_path):
     out = export_model(source, tmp_path / "out", **MAX).output
-    edit_json(out / MANIFEST_NAME, lambda manifest: manifest.update(version=2))
+    edit_json(out / MANIFEST_NAME, lambda manifest: manifest.update(version=99))
     with pytest.raises(InputError, match="Upgrade"):
         overwrite(source, out, SEARCH)
 

@@ -116,6 +116,20 @@ def test_stored_tensors_that_shape_the_angles_reach_every_layer(tmp_path, monkey
     judge(zoo.build("llama", tmp_path / "source"), tmp_path, monkeypatch)
 
 
+def test_a_norm_that_feeds_a_finished_branch_still_runs_for_its_other_uses(tmp_path, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    def add_to_the_normed_stream(self, rows, **arguments):
+        rows = self.input_layernorm(rows)
+        rows = self.post_attention_layernorm(self.self_attn(hidden_states=rows, **arguments)[0] + rows)
+        return self.mlp(rows) + rows
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", add_to_the_normed_stream)
+    source = zoo.build("llama", tmp_path / "source")
+    assert sum(bool(step.feeder) for step in Runner(open_source(source), CPU).traces[0].steps) == 2
+    judge(source, tmp_path, monkeypatch)
+
+
 def test_keys_that_calibration_cannot_see_are_refused_with_the_remedy(tmp_path):
     source, options = zoo.build("xglm", tmp_path / "source"), write_samples(tmp_path)
     recipe = write_recipe(tmp_path, ("*.fc?", "fp8"), kv_cache="fp8")

@@ -39,7 +39,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (edited(version=2, novelty=1), "has version 2.*Upgrade fp4mix"),
+        (edited(version=99, novelty=1), "has version 99.*Upgrade fp4mix"),
         (edited(version="1"), "no version number"),
         ("[]", "no version number"),
         (edited()[:50], "not valid JSON"),

@@ -157,10 +157,10 @@ def test_the_command_lists_prints_and_refuses(load, capsys):
 def test_calibration_data_is_found_beside_the_recipe_and_published_by_base_name(load, tmp_path):
     (tmp_path / "rows.csv").touch()
     recipe = load(CLEAN.replace("builtin", "'rows.csv:column=body'"))
-    assert recipe.calibration.location == str(tmp_path / "rows.csv")
-    assert recipe.calibration.options == {"column": "body"}
+    (source,) = recipe.calibration.sources
+    assert (source.location, source.options) == (str(tmp_path / "rows.csv"), {"column": "body"})
     assert "data: rows.csv:column=body" in dump_recipe(recipe)
-    assert CalibrationSettings(data="owner/set:split=test").label == "owner/set:split=test"
+    assert CalibrationSettings(data="owner/set:split=test").sources[0].name == "owner/set:split=test"
 
 
 def test_a_rule_needs_both_its_pattern_and_its_component():

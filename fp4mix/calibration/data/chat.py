@@ -32,15 +32,14 @@ _DROPPED = (
 class ChatWriter:
     """What the template refuses or has no place for (tools, reasoning, a system turn) is written as text."""
 
-    def __init__(self, backend: Any, restores_reasoning: bool) -> None:
+    def __init__(self, backend: Any) -> None:
         self.backend = backend
-        self.restores_reasoning = restores_reasoning
 
-    def write(self, row: Row) -> tuple[str, list[str]]:
+    def write(self, row: Row, restores_reasoning: bool) -> tuple[str, list[str]]:
         """The text, and a warning with a `count` to fill in for each way in which it differs from the row."""
         text, adapted = self._write(row)
         last = row.messages[-1]
-        if self.restores_reasoning and _reasoning(last) not in text:
+        if restores_reasoning and _reasoning(last) not in text:
             content = _inline_reasoning(last)["content"]
             for tag, disguise in _DISGUISES.items():
                 content = content.replace(tag, disguise)

@@ -1,4 +1,4 @@
-"""The records of what `--calib` names: a file, a folder or a Hub dataset."""
+"""The records of what `--calib` names: a file, a folder, a glob or a Hub dataset."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fp4mix.calibration.data.code import code_names, records_of_files
 from fp4mix.calibration.data.files import data_names, file_records, kind_of, of_one_kind, read_records
 from fp4mix.calibration.data.rows import Records
 from fp4mix.errors import InputError
 from fp4mix.inputs import read_text
-from fp4mix.recipes.schema import CalibrationSettings
+from fp4mix.recipes.data_sources import DataSource
 
 # The words by which `datasets` tells a file's split.
 _SPLIT_WORDS = {
@@ -47,24 +47,42 @@ class Dataset:
     is_heavy: bool = False
 
 
-def open_dataset(settings: CalibrationSettings) -> Dataset:
+def open_dataset(source: DataSource) -> Dataset:
     """Nothing is read until the records are."""
-    options, path = settings.options, Path(os.path.expanduser(settings.location))
+    options, path = source.options, Path(os.path.expanduser(source.location))
     if path.is_dir():
         return _open_folder(path, options)
     if path.is_file():
-        if "config" in options or options.get("split", "train") != "train":
-            unused = min(options.keys() - {"column"})
-            raise InputError(f"{path} is one file, so it has no {unused}. Remove `{unused}=`.")
+        _refuse_parts(f"{path} is one file", options)
         if _holds_images(path.parent, [path.name]):
             stream = _stream_dataset(str(path), options, data_files=glob.escape(str(path.absolute())))
             return Dataset(stream, path.parent, is_heavy=True)
         return Dataset(read_records(path, options.get("column")), path.parent)
     if path.exists():
         raise InputError(f"{path} is not a regular file, and a rerun could not read it again. Save it first.")
-    if kind_of(path.name) or path.suffix.lower() == ".md" or not settings.names_dataset:
+    if source.is_glob:
+        return _open_glob(path, options)
+    if kind_of(path.name) or path.suffix.lower() == ".md" or not source.names_dataset:
         raise InputError(f"The calibration data {path} does not exist. Check the path.")
-    return Dataset(_stream_dataset(settings.location, options), None, is_heavy=True)
+    return Dataset(_stream_dataset(source.location, options), None, is_heavy=True)
+
+
+def _refuse_parts(what: str, options: Mapping[str, str]) -> None:
+    if "config" in options or options.get("split", "train") != "train":
+        unused = min(options.keys() - {"column"})
+        raise InputError(f"{what}, so it has no {unused}. Remove `{unused}=`.")
+
+
+def _open_glob(pattern: Path, options: Mapping[str, str]) -> Dataset:
+    _refuse_parts(f"{pattern} is a glob", options)
+    # The folders that exist are no part of the pattern, whatever brackets their names have.
+    root = next(folder for folder in pattern.parents if folder.is_dir())
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    if not (paths := sorted({root / name for name in names if (root / name).is_file()})):
+        raise InputError(
+            f"The calibration data {pattern} does not exist, and matches no file. Check the path."
+        )
+    return Dataset(records_of_files(paths, options.get("column")), root)
 
 
 def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
@@ -78,6 +96,8 @@ def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
         # What `map` and `filter` leave beside a saved dataset.
         if not re.fullmatch(r"cache-\w+\.arrow", name)
     ]
+    if not options and (code := code_names(folder, names, _IMAGE_SUFFIXES)):
+        return Dataset(records_of_files((folder / name for name in code), None), folder)
     if _holds_images(folder, names):
         return Dataset(_stream_dataset(location, options, data_dir=location), folder, is_heavy=True)
     if not (names := data_names(names)):
@@ -89,8 +109,7 @@ def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
     if named and None in splits:
         _log.warning(f"Files of {folder} that name no split are not read: {', '.join(splits[None])[:200]}.")
     chosen = of_one_kind(_choose_split(named or {"train": splits[None]}, location, split), location)
-    records = (read_records(folder / name, options.get("column")) for name in chosen)
-    return Dataset((record for record in chain.from_iterable(records)), folder)
+    return Dataset(records_of_files((folder / name for name in chosen), options.get("column")), folder)
 
 
 def _holds_images(folder: Path, names: list[str]) -> bool:

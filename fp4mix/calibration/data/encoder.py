@@ -45,6 +45,10 @@ class Encoder:
     # Images are opened only for the rows that are drawn.
     image_rows: Tally = field(default_factory=Tally)
 
+    def begin(self, restores_reasoning: bool) -> None:
+        """Start on another source, with the same tokenizer."""
+        self.restores_reasoning, self.remarks, self.image_rows = restores_reasoning, Counter(), Tally()
+
     def as_given(self, row: Row) -> Sample:
         if not row.input_ids:
             raise InputError(
@@ -90,7 +94,7 @@ class Encoder:
 
     @cached_property
     def _chat(self) -> ChatWriter:
-        return ChatWriter(self._tokenizer.backend, self.restores_reasoning)
+        return ChatWriter(self._tokenizer.backend)
 
     @cached_property
     def _layout(self) -> ImageLayout:
@@ -113,7 +117,7 @@ class Encoder:
     def _text(self, row: Row) -> str:
         if not row.messages:
             return row.text
-        text, remarks = self._chat.write(row)
+        text, remarks = self._chat.write(row, self.restores_reasoning)
         self.remarks.update(remarks)
         return text
 

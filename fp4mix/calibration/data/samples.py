@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from fp4mix.calibration.data.datasets import Dataset, open_dataset
 from fp4mix.calibration.data.encoder import Encoder, Sample
 from fp4mix.calibration.data.evidence import Evidence, weigh_evidence
 from fp4mix.calibration.data.files import read_records
+from fp4mix.calibration.data.mixture import blend
 from fp4mix.calibration.data.rows import Records, Row, read_row
 from fp4mix.calibration.data.selection import PASSAGE_CHARACTERS_PER_TOKEN, draw_rows
 from fp4mix.calibration.data.tally import Tally
@@ -24,18 +26,28 @@ from fp4mix.calibration.data.tokenizer import text_setting
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
 from fp4mix.inputs import read_text
-from fp4mix.recipes.schema import BUILTIN_DATA, CalibrationSettings
+from fp4mix.recipes.data_sources import DataSource, shares_of
+from fp4mix.recipes.schema import CalibrationSettings
 
 CORPUS_FOLDER = Path(__file__).parent / "corpus"
 # Samples are drawn from this much of a local file, or from more when they need it.
 SCANNED_CHARACTERS = 128_000_000
+# A source that is used up may fall this far short of its share, by rounding to whole samples.
+_NEAR_ENOUGH = 0.9
+
+
+@dataclass(frozen=True)
+class Contribution:
+    # Names a source in published files: never a path.
+    name: str
+    samples: int
+    tokens: int
 
 
 @dataclass(frozen=True, eq=False)
 class Samples(Sequence[Sample]):
     items: tuple[Sample, ...]
-    # Names the data in published files: never a path.
-    label: str
+    sources: tuple[Contribution, ...]
     warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -47,6 +59,10 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, index: slice) -> Sequence[Sample]: ...
     def __getitem__(self, index: int | slice) -> Sample | Sequence[Sample]:
         return self.items[index]
+
+    @property
+    def label(self) -> str:
+        return " + ".join(source.name for source in self.sources)
 
     @property
     def tokens(self) -> int:
@@ -80,12 +96,30 @@ def load_samples(
     if seq_len > (positions := text_setting(config, "max_position_embeddings") or seq_len):
         warnings.append(f"The model has {positions:,} positions, so samples are that long, not {seq_len:,}.")
         seq_len = positions
-    is_builtin = settings.data == BUILTIN_DATA
-    encoder = Encoder(store, config, trust_remote_code, seq_len, restores_reasoning=not is_builtin)
-    samples = encoder.mix(_corpus())[:count] if is_builtin else _user_samples(settings, encoder, warnings)
-    if not samples:
-        raise _no_text(settings)
-    result = Samples(tuple(samples), settings.label)
+    sources, pools = settings.sources, []
+    encoder = Encoder(store, config, trust_remote_code, seq_len)
+    for source, dataset in zip(sources, _open_all(settings), strict=True):
+        remarks: list[str] = []
+        encoder.begin(restores_reasoning=not source.is_builtin)
+        pool = _user_samples(source, dataset, count, encoder, remarks) if dataset else encoder.mix(_corpus())
+        if not pool:
+            raise _no_text(source)
+        pools.append(pool)
+        warnings += [f"{source.name}: {remark}" for remark in remarks] if len(sources) > 1 else remarks
+    lengths, shares = [[len(sample.input_ids) for sample in pool] for pool in pools], shares_of(sources)
+    chosen = blend(lengths, shares, count)
+    taken = Counter(number for number, _ in chosen)
+    used = tuple(
+        Contribution(source.name, taken[number], sum(lengths[number][: taken[number]]))
+        for number, source in enumerate(sources)
+    )
+    result = Samples(tuple(pools[number][place] for number, place in chosen), used)
+    for own, pool, share in zip(used, pools, shares, strict=True):
+        if own.samples == len(pool) and own.tokens < _NEAR_ENOUGH * share * result.tokens:
+            warnings.append(
+                f"{own.name} is too small for its share of {share:.0%}: all its {own.tokens:,} tokens are "
+                f"used once, and make {own.tokens / result.tokens:.0%}. Give more of it, or fewer --samples."
+            )
     if len(result) < count:
         warnings.append(
             f"The calibration data gives {len(result):,} of the {count:,} samples asked for "
@@ -95,26 +129,35 @@ def load_samples(
         warnings.append(
             f"{longer:,} samples are longer than {seq_len:,} tokens: `input_ids` and images are not cut."
         )
-    return Samples(result.items, result.label, tuple(warnings))
+    return Samples(result.items, used, tuple(warnings))
 
 
 def sample_lengths(settings: CalibrationSettings, store: FileStore, config: Mapping[str, Any]) -> list[int]:
     """The samples' lengths, as far as the first rows of local data tell them without a tokenizer."""
     seq_len = min(settings.seq_len, text_setting(config, "max_position_embeddings") or settings.seq_len)
-    if settings.data != BUILTIN_DATA and not (dataset := open_dataset(settings)).is_heavy:
-        with _read_rows(dataset, settings, []) as rows:
-            first = list(islice(rows, 1))
-            if first and first[0].input_ids:
-                encoder = Encoder(store, config, False, seq_len)
-                given = islice(chain(first, rows), settings.samples)
-                return [len(encoder.as_given(row).input_ids) for row in given]
-        if not first:
-            raise _no_text(settings)
-    return [seq_len] * settings.samples
+    sources, count = settings.sources, settings.samples
+    encoder, lengths = Encoder(store, config, False, seq_len), [[seq_len] * count] * len(sources)
+    for number, (source, dataset) in enumerate(zip(sources, _open_all(settings), strict=True)):
+        if dataset and not dataset.is_heavy:
+            with _read_rows(source, dataset, []) as rows:
+                first = list(islice(rows, 1))
+                if first and first[0].input_ids:
+                    given = islice(chain(first, rows), count)
+                    lengths[number] = [len(encoder.as_given(row).input_ids) for row in given]
+            if not first:
+                raise _no_text(source)
+    return [lengths[number][place] for number, place in blend(lengths, shares_of(sources), count)]
 
 
-def _no_text(settings: CalibrationSettings) -> InputError:
-    return InputError(f"{settings.data} holds no text to calibrate on. Give other data.")
+def _open_all(settings: CalibrationSettings) -> list[Dataset | None]:
+    """A missing source is refused before any is read. None stands for the built-in corpus."""
+    if settings.samples < len(sources := settings.sources):
+        raise InputError(f"{len(sources)} sources of calibration data need as many samples. Raise --samples.")
+    return [None if source.is_builtin else open_dataset(source) for source in sources]
+
+
+def _no_text(source: DataSource) -> InputError:
+    return InputError(f"{source} holds no text to calibrate on. Give other data.")
 
 
 def _corpus() -> Iterator[list[Row]]:
@@ -132,12 +175,10 @@ def _rows(records: Records, column: str | None, folder: Path | None, tally: Tall
 
 
 @contextmanager
-def _read_rows(
-    dataset: Dataset, settings: CalibrationSettings, warnings: list[str]
-) -> Iterator[Iterator[Row]]:
+def _read_rows(source: DataSource, dataset: Dataset, warnings: list[str]) -> Iterator[Iterator[Row]]:
     tally = Tally()
     with closing(dataset.records):
-        rows = _rows(dataset.records, settings.options.get("column"), dataset.folder, tally)
+        rows = _rows(dataset.records, source.options.get("column"), dataset.folder, tally)
         yield rows
         # The few rows that were wanted are too few to condemn the data.
         while 0 < tally.used <= tally.broken and next(rows, None):
@@ -145,9 +186,10 @@ def _read_rows(
     warnings += tally.close()
 
 
-def _user_samples(settings: CalibrationSettings, encoder: Encoder, warnings: list[str]) -> list[Sample]:
-    dataset, count = open_dataset(settings), settings.samples
-    with _read_rows(dataset, settings, warnings) as rows:
+def _user_samples(
+    source: DataSource, dataset: Dataset, count: int, encoder: Encoder, warnings: list[str]
+) -> list[Sample]:
+    with _read_rows(source, dataset, warnings) as rows:
         first = list(islice(rows, 1))
         if first and first[0].input_ids:
             return [encoder.as_given(row) for row in islice(chain(first, rows), count)]
