@@ -113,8 +113,12 @@ class Calibration:
         position = LayerPass(self._stream, self._runner.layer(loader, index))
         for model in models:
             if model.stream:
-                model.position = LayerPass(model.stream, self._runner.layer(loader, index))
-        reference = Reference(self._stream, loader, self._ranks, self._counts, self._token_worth, gains)
+                model.enter(model.stream, self._runner.layer(loader, index))
+        scales = [each for model in models for each in (model.plan.recipe.input_scales or {}).values()]
+        counts_blocks = any(scale.headroom == "auto" for scale in scales)
+        reference = Reference(
+            self._stream, loader, self._ranks, self._counts, self._token_worth, gains, counts_blocks
+        )
         cache = position.layer.cache_tap = _CacheRange(loader.device)
         for place, step in enumerate(position.layer.steps):
             if isinstance(step, RoutedStep):

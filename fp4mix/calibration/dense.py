@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.checkpoint.tensors import row_runs
 from fp4mix.models.weights import Weight, finite_magnitude, fused_amaxes
-from fp4mix.network.stream import Stream
+from fp4mix.network.forward import LayerPass
 from fp4mix.network.trace import Step
 from fp4mix.quantize.covariance import (
     Covariance,
@@ -38,7 +39,7 @@ Refit = Callable[[Tensor, int], Tensor]
 def observe_inputs(reference: Reference, module: str) -> Observations:
     """The module's inputs, before which the reference stands."""
     inputs = reference.stream.arrays["input"]
-    seen = Observations(1, inputs.row_shape[0], reference.loader.device)
+    seen = reference.observations(1, inputs.row_shape[0])
     for batch in reference.stream.batches:
         seen.add(0, inputs.read(*batch.span), reference.counts[slice(*batch.span)])
     seen.finish(reference.ranks, [module])
@@ -56,13 +57,22 @@ class InputGroup:
 
     @torch.no_grad()
     def round(self, model: RoundedModel) -> Iterator[Piece]:
-        reference, entries = self.reference, model.quantized(self.step.weights)
-        if not (entries and model.plan.rounding.needs_data):
+        if not model.plan.rounding.needs_data:
             return
+        # Matrices whose inputs the server rounds see other statistics than the rest.
+        alike: dict[bool, list[Entry]] = defaultdict(list)
+        for entry in model.quantized(self.step.weights):
+            alike[bool(entry.format and entry.format.has_coarse_inputs)].append(entry)
+        for entries in alike.values():
+            yield from self._round_alike(model, entries)
+
+    def _round_alike(self, model: RoundedModel, entries: Sequence[Entry]) -> Iterator[Piece]:
+        reference = self.reference
         stats: Covariance | Tensor
         if model.position:
             model.position.run_to(self.place)
-            stats, refit = _measure(self.step, entries[0], model.position.stream, reference)
+            model.set_input_scale((entry.weight for entry in entries), self.seen)
+            stats, refit = _measure(self.step, entries[0].weight, model.position, reference)
         else:
             stats, refit = regularise_importance(self.seen.energy, self.seen.tokens), _unchanged
         amaxes = reference.ranks.from_leader(partial(_largest_magnitudes, entries, reference))
@@ -108,9 +118,11 @@ def _unchanged(rows: Tensor, first_row: int) -> Tensor:
     return rows
 
 
-def _measure(step: Step, entry: Entry, stream: Stream, reference: Reference) -> tuple[Covariance, Refit]:
+def _measure(
+    step: Step, weight: Weight, position: LayerPass, reference: Reference
+) -> tuple[Covariance, Refit]:
     """The statistics of the inputs in the model as rounded so far, and the refit that they call for."""
-    weight, exact = entry.weight, reference.stream.arrays
+    stream, exact = position.stream, reference.stream.arrays
     key = step.output.key if step.output else ""
     # A matrix that adds to the residual stream can undo that stream's drift. Others undo their inputs' drift.
     gain = key in reference.gains
@@ -119,7 +131,7 @@ def _measure(step: Step, entry: Entry, stream: Stream, reference: Reference) -> 
     drift_columns = 0 if is_tied else weight.rows if gain else weight.columns
     moments = Moments(1, weight.columns, drift_columns, reference.loader.device)
     for batch in stream.batches:
-        rows = stream.arrays["input"].read(*batch.span)
+        rows = position.layer.tap(weight, stream.arrays["input"].read(*batch.span))
         drift = None if is_tied else exact["input"].read(*batch.span) - rows
         behind = reference.behind(stream, key, methodcaller("read", *batch.span))
         if behind is not None and drift is not None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -20,7 +21,8 @@ from fp4mix.calibration.pieces import Matrices, decode_piece, round_matrices
 from fp4mix.calibration.sides import Reference, RoundedModel
 from fp4mix.calibration.statistics import Moments, Observations
 from fp4mix.models.weights import Weight, fused_amaxes
-from fp4mix.network.forward import Routing, multiply_by
+from fp4mix.network.forward import Routing
+from fp4mix.network.layers import InputTap
 from fp4mix.network.stream import Stream
 from fp4mix.network.trace import Expert, RoutedStep
 from fp4mix.quantize.covariance import (
@@ -128,7 +130,7 @@ class ExpertGroup:
         self._source = {weight: loader.rows(weight) for expert in self.experts for weight in expert.weights}
         # What the ups and the downs are given in the reference.
         self.outer, self.inner = (
-            Observations(len(numbers), side, loader.device) for side in self._downs[0].shape
+            layer.reference.observations(len(numbers), side) for side in self._downs[0].shape
         )
         for own, tokens, _, inputs, inner in self._run(layer.reference.stream, self._source):
             self.outer.add(own, inputs, layer.reference.counts[tokens])
@@ -140,6 +142,9 @@ class ExpertGroup:
     def round(self, model: RoundedModel) -> Iterator[Piece]:
         if model.position:
             model.position.open_routed(self._layer.place)
+            model.set_input_scale((up for role in self._ups for up in role), self._layer.seen)
+            # The server takes the largest of all the layer's experts, which is not known yet.
+            model.set_input_scale(self._downs, self.inner)
             ups = yield from self._round_ups(model, model.position.stream)
             yield from self._round_downs(model, model.position.stream, self._source | ups)
         elif model.plan.rounding.needs_data:
@@ -152,12 +157,16 @@ class ExpertGroup:
                 yield own, tokens, shares
 
     def _run(
-        self, stream: Stream, matrices: Mapping[Weight, Tensor]
+        self, stream: Stream, matrices: Mapping[Weight, Tensor], tap: InputTap = lambda weight, rows: rows
     ) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
         """Add the experts' outputs to the stream. Yields each batch, with the ups' and the down's inputs."""
+
+        def multiply(weight: Weight, rows: Tensor) -> Tensor:
+            return tap(weight, rows) @ matrices[weight].T
+
         for own, tokens, shares in self._batches():
             inputs = stream.arrays["input"].take(tokens)
-            inner, outputs = self._layer.step.run_expert(self._numbers[own], inputs, multiply_by(matrices))
+            inner, outputs = self._layer.step.run_expert(self._numbers[own], inputs, multiply)
             stream.arrays["routed"].add(tokens, outputs.mul_(shares[:, None]))
             yield own, tokens, shares, inputs, inner
 
@@ -177,12 +186,15 @@ class ExpertGroup:
         reference, priors = self._reference, self._layer.priors
         if not model.quantized(weight for role in self._ups for weight in role):
             return {}
+        served = partial(model.served, self._ups[0][0])
         if model not in priors:
-            priors[model] = _measure_prior(stream, reference)
+            priors[model] = _measure_prior(stream, reference, served)
         prior = priors[model]
         moments = Moments(len(self.experts), self._downs[0].rows, 0, reference.loader.device)
         for own, tokens, shares in self._batches():
-            moments.add(own, stream.arrays["input"].take(tokens), None, shares * reference.counts[tokens])
+            moments.add(
+                own, served(stream.arrays["input"].take(tokens)), None, shares * reference.counts[tokens]
+            )
         moments.finish(reference.ranks)
 
         def prepare(mine: list[int]) -> tuple[Covariance, Callable[[Tensor], Tensor]]:
@@ -201,10 +213,10 @@ class ExpertGroup:
         is_rounded = model.quantized(self._downs)
         with ExitStack() as cleanup:
             batches = []
-            for own, tokens, shares, _, inner in self._run(stream, matrices):
+            for own, tokens, shares, _, inner in self._run(stream, matrices, model.served):
                 if is_rounded:
                     held = stream.pool.allocate(len(tokens), (columns,), inner.dtype)
-                    cleanup.enter_context(closing(held)).write(0, inner)
+                    cleanup.enter_context(closing(held)).write(0, model.served(self._downs[own], inner))
                     batches.append((own, tokens, shares, held))
             if not is_rounded:
                 return
@@ -274,11 +286,12 @@ def _unchanged(weights: Tensor) -> Tensor:
     return weights
 
 
-def _measure_prior(stream: Stream, reference: Reference) -> _Prior:
+def _measure_prior(stream: Stream, reference: Reference, served: Callable[[Tensor], Tensor]) -> _Prior:
     columns = stream.arrays["input"].row_shape[0]
     moments = Moments(1, columns, columns, reference.loader.device)
     for batch in stream.batches:
         rows, exact = (each.arrays["input"].read(*batch.span) for each in (stream, reference.stream))
+        rows = served(rows)
         moments.add(0, rows, exact - rows, reference.counts[slice(*batch.span)])
     moments.finish(reference.ranks)
     fitted = fit_drift(moments.covariance, moments.cross, moments.tokens)[0]

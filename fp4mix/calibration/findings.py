@@ -17,6 +17,8 @@ class Inputs:
     # For each column. None: the rounding did not call for them.
     mean_squares: np.ndarray | None
     tokens: int
+    # The first percentile of the largest magnitudes of NVFP4's blocks. Zero: no recipe called for it.
+    quiet: float = 0.0
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp4mix.calibration.findings import Inputs
 from fp4mix.errors import InputError
+from fp4mix.quantize.grids import BLOCK
 from fp4mix.ranks import Ranks
 
 # Inputs kept to measure the output error on.
@@ -18,6 +19,10 @@ _PROBE_TOKENS = 128
 _DRIFT_LIMIT = 3.0
 # A covariance is symmetric, so it is summed in strips this wide, from the diagonal on.
 _STRIP = 192
+# Blocks are counted by the leading bits of their largest F32 magnitude, which gives eight bins an octave.
+_BIN_SHIFT, _BINS = 20, 1 << 11
+# A block this far below the largest is as good as zero.
+_SILENCE = 1e-6
 
 
 class _NormLimit:
@@ -44,8 +49,10 @@ class _NormLimit:
 class Observations:
     """What matrices were given in the unquantized model. Call `finish` before reading."""
 
-    def __init__(self, count: int, columns: int, device: torch.device) -> None:
+    def __init__(self, count: int, columns: int, device: torch.device, counts_blocks: bool = False) -> None:
         self.amaxes = torch.zeros(count, device=device)
+        bins = _BINS if counts_blocks and columns % BLOCK == 0 else 0
+        self._blocks = torch.zeros(count, bins, dtype=torch.int64, device=device)
         # Of all the tokens as they are, and of those that count, with loud ones scaled down.
         self._tokens = torch.zeros(2, count, dtype=torch.int64, device=device)
         self._squares = torch.zeros(2, count, columns, device=device)
@@ -72,12 +79,17 @@ class Observations:
         self._squares[:, index] += (
             torch.cat([torch.ones_like(factors), factors.square()], 1).T @ rows.square()
         )
+        if self._blocks.numel():
+            largest = rows.abs().reshape(-1, BLOCK).amax(dim=1).view(torch.int32)
+            self._blocks[index] += (largest >> _BIN_SHIFT & _BINS - 1).bincount(minlength=_BINS)
         if not len(self.probes[index]) and len(places := counts.nonzero()[:, 0]):
             some = places[:: math.ceil(len(places) / _PROBE_TOKENS)]
             self.probes[index] = rows[some] * factors[some]
 
     def finish(self, ranks: Ranks, modules: Sequence[str]) -> None:
         ranks.largest(self.amaxes)
+        if self._blocks.numel():
+            ranks.total(self._blocks)
         ranks.total(self._squares).div_(ranks.total(self._tokens).clamp(min=1)[:, :, None])
         sound = self.amaxes.isfinite() & self._squares.isfinite().all(dim=2).all(dim=0)
         for module, is_sound in zip(modules, sound.tolist(), strict=True):
@@ -88,9 +100,14 @@ class Observations:
                 )
 
     def inputs(self, index: int) -> Inputs:
-        return Inputs(
-            float(self.amaxes[index]), self._squares[0, index].cpu().numpy(), int(self._tokens[0, index])
-        )
+        amax, squares = float(self.amaxes[index]), self._squares[0, index].cpu().numpy()
+        return Inputs(amax, squares, int(self._tokens[0, index]), _quiet(self._blocks[index].cpu(), amax))
+
+
+def _quiet(counts: Tensor, amax: float) -> float:
+    edges = (torch.arange(len(counts), dtype=torch.int32) << _BIN_SHIFT).view(torch.float32)
+    below = (counts * (edges > _SILENCE * amax)).cumsum(0)
+    return float(edges[100 * below >= below[-1]][0]) if below.any() else 0.0
 
 
 class Moments:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 import fp4mix
 from fp4mix.cli import flags
 from fp4mix.cli.output import print_json, print_table, say, show_progress
+
+if TYPE_CHECKING:
+    from fp4mix.evaluation.clipping import Clipping
+
+_WORST_SHOWN = 5
 
 
 def evaluate(
@@ -57,7 +62,9 @@ def evaluate(
         )
     if as_json:
         alone = result.quality.model_dump() if len(result.variants) == 1 else {}
-        print_json(alone | {"variants": result.variants, "recorded": result.recorded})
+        print_json(
+            alone | {"variants": result.variants, "recorded": result.recorded, "clipping": result.clipping}
+        )
         return
     rows = [
         [
@@ -74,5 +81,15 @@ def evaluate(
     test = next(iter(result.variants.values()))
     rounded = "weights only" if test.weights_only else "activations and KV cache as vLLM rounds them"
     say(f"\n{test.chunks} chunks of {test.chunk_tokens} tokens of {test.text}; {rounded}.")
+    if result.clipping:
+        _print_clipping(result.clipping)
     if result.recorded:
         say("The figures are now in the report and the model card.")
+
+
+def _print_clipping(scales: list[Clipping]) -> None:
+    clipped = sorted((each for each in scales if each.share), key=lambda each: -each.share)
+    say(f"{len(clipped):,} of {len(scales):,} static scales clip on this text.")
+    if clipped:
+        rows = [[each.name, f"{each.share:.3%}", f"{each.peak:.2f}"] for each in clipped[:_WORST_SHOWN]]
+        print_table(["most often", "tokens clipped", "peak / range"], rows)

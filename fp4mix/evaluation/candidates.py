@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,15 +15,20 @@ from fp4mix.checkpoint.quant_config import config_in_force, read_quant_configs, 
 from fp4mix.checkpoint.source import open_checkpoint
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
+from fp4mix.evaluation.clipping import ClipCount
 from fp4mix.models.gguf import gguf_row_reader
 from fp4mix.models.model import Model
 from fp4mix.models.quantized import QuantizedModel, describe_quantized, refuse_other_formats
 from fp4mix.models.weights import RowReader, Weight
+from fp4mix.quantize.grids import E4M3_MAX
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    Rounding = Callable[[Tensor], Tensor]
+
 SEE_VERIFY = "`fp4mix verify` lists all that is wrong with it."
+_HEADS_AND_CHANNELS = (1, 3)
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,11 @@ class Candidate:
     # Takes the source's weights, and gives their rows as stored here, decoded and in the source's order.
     read: RowReader
     # What the serving kernel does to a matrix's inputs, by the source's name for the matrix.
-    round_inputs: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    # The key and value scales of each layer whose cache is FP8.
-    cache_scales: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    round_inputs: Mapping[str, Rounding] = field(default_factory=dict)
+    # The same for the keys and the values of each layer whose cache is FP8.
+    round_cache: Mapping[int, Sequence[Rounding]] = field(default_factory=dict)
+    # One for each static scale. Those roundings add to them.
+    clip_counts: Sequence[ClipCount] = ()
 
 
 def gguf_candidate(source: Model, store: FileStore, name: str) -> Candidate:
@@ -70,28 +77,31 @@ def modelopt_candidate(source: Model, store: FileStore, weights_only: bool = Fal
 
     if weights_only:
         return Candidate(store.label, read)
-    roundings = _input_roundings(quantized)
+    counts: list[ClipCount] = []
+    roundings = _input_roundings(quantized, counts)
     by_source = {name: roundings[weight.name] for name, weight in ours.items() if weight.name in roundings}
-    return Candidate(store.label, read, by_source, _cache_scales(quantized))
+    return Candidate(store.label, read, by_source, _cache_roundings(quantized, counts), counts)
 
 
-def _input_roundings(quantized: QuantizedModel) -> dict[str, Callable[[Tensor], Tensor]]:
-    roundings: dict[str, Callable[[Tensor], Tensor]] = {}
+def _input_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[str, Rounding]:
+    roundings: dict[str, Rounding] = {}
     for module in quantized.modules:
         if not module.format:
             continue
         # vLLM takes the largest input scale of fused partners, and of a layer's experts on each side.
-        for split in {weight.split for weight in module.weights}:
+        for split in dict.fromkeys(weight.split for weight in module.weights):
             weights = [weight for weight in module.weights if weight.split == split]
-            scale = None
+            rounding: Rounding = partial(module.format.round_inputs, input_scale=None)
             if module.format.input_range is not None:
                 scale = max(_scale(quantized, f"{weight.module}.input_scale") for weight in weights)
-            rounding = partial(module.format.round_inputs, input_scale=scale)
+                name = min(weight.label for weight in weights)
+                counts.append(ClipCount(f"{name}.input_scale", scale * module.format.input_range))
+                rounding = counts[-1].around(partial(module.format.round_inputs, input_scale=scale))
             roundings |= dict.fromkeys((weight.name for weight in weights), rounding)
     return roundings
 
 
-def _cache_scales(quantized: QuantizedModel) -> dict[int, tuple[float, float]]:
+def _cache_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[int, Sequence[Rounding]]:
     config, stored = quantized.config, quantized.checkpoint.stored
     if config.kv_cache is None:
         return {}
@@ -101,11 +111,15 @@ def _cache_scales(quantized: QuantizedModel) -> dict[int, tuple[float, float]]:
             "Pass --weights-only."
         )
 
-    def scale(name: str) -> float:
-        # As in vLLM, whose default is 1.
-        return _scale(quantized, name) if config.loads_kv_scales and name in stored.tensors else 1.0
+    def rounding(name: str) -> Rounding:
+        from fp4mix.quantize.formats.activations import round_to_fp8
 
-    return {layer: (scale(key), scale(value)) for layer, (key, value) in quantized.cache_scales.items()}
+        # As in vLLM, whose default is 1.
+        scale = _scale(quantized, name) if config.loads_kv_scales and name in stored.tensors else 1.0
+        counts.append(ClipCount(name, scale * E4M3_MAX))
+        return counts[-1].around(partial(round_to_fp8, scale=scale), _HEADS_AND_CHANNELS)
+
+    return {layer: [*map(rounding, names)] for layer, names in quantized.cache_scales.items()}
 
 
 def _scale(quantized: QuantizedModel, name: str) -> float:

@@ -7,7 +7,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import metadata
@@ -26,7 +26,6 @@ from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool
 from fp4mix.network.runner import Runner
 from fp4mix.network.stream import Stream, is_intact
-from fp4mix.quantize.formats.activations import round_to_fp8
 from fp4mix.quantize.kernels.magnitude import absolute_max
 
 FINAL = "final"
@@ -128,8 +127,8 @@ def _run(
         layer = runner.layer(loader, index)
         # The layer rounds its activations and its cache as the serving kernels do.
         layer.tap = round_inputs
-        if scales := candidate.cache_scales.get(index):
-            layer.cache_tap = partial(_through_cache, *scales)
+        if roundings := candidate.round_cache.get(index):
+            layer.cache_tap = partial(_through_cache, roundings)
         run_layer(stream, layer)
         loader.cache.clear()
     hidden = stream.arrays["hidden"]
@@ -148,6 +147,6 @@ def _round(roundings: Mapping[str, Callable[[Tensor], Tensor]], name: str, input
 
 
 def _through_cache(
-    key_scale: float, value_scale: float, keys: Tensor, values: Tensor
+    roundings: Sequence[Callable[[Tensor], Tensor]], keys: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return round_to_fp8(keys, key_scale), round_to_fp8(values, value_scale)
+    return roundings[0](keys), roundings[1](values)

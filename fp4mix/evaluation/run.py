@@ -16,6 +16,7 @@ from pydantic import Field
 from fp4mix.checkpoint.store import FileStore, FolderStore
 from fp4mix.errors import InputError, Progress, no_progress
 from fp4mix.evaluation.candidates import Candidate, gguf_candidate, modelopt_candidate
+from fp4mix.evaluation.clipping import Clipping, summarize_clipping
 from fp4mix.evaluation.text import EvalText, load_text
 from fp4mix.inputs import DeviceName, Options
 from fp4mix.models.model import Model
@@ -50,6 +51,8 @@ class Evaluation:
     variants: dict[str, Quality]
     # Whether the figures went into the export's report and card.
     recorded: bool
+    # Of each static scale that was simulated. GGUF files have none.
+    clipping: list[Clipping]
 
     @property
     def quality(self) -> Quality:
@@ -96,6 +99,7 @@ def evaluate_checkpoint(
 
         pool = make_pool(choose_device(checked.device), scratch)
         scores = score(model, candidates, chunks, pool, ranks, cache, progress)
+        clipping = summarize_clipping(ranks.from_all(lambda: candidates[0].clip_counts))
         qualities = {
             name: Quality(
                 **asdict(figures),
@@ -110,7 +114,7 @@ def evaluate_checkpoint(
         recorded = (
             checked.record and is_own and ranks.from_leader(partial(_record, store, manifest, qualities))
         )
-    return Evaluation(qualities, recorded)
+    return Evaluation(qualities, recorded, clipping)
 
 
 def _scratch_folder(store: FileStore) -> tempfile.TemporaryDirectory[str]:

@@ -25,6 +25,7 @@ from fp4mix.output.manifest import (
     write_manifest,
 )
 from fp4mix.output.report import Report, VariantReport, write_report
+from fp4mix.recipes.plan import measures_inputs
 
 # Below this an expert is rounded mostly on its layer's statistics.
 FEW_TOKENS = 128
@@ -78,7 +79,7 @@ def _variant(job: Job, files: dict[str, FileRecord]) -> Variant:
     calibration = None
     if samples:
         calibration = CalibrationRecord(
-            data=samples.label,
+            data=recipe.calibration.label,
             samples=len(samples),
             seq_len=max(len(sample.input_ids) for sample in samples),
             tokens=samples.tokens,
@@ -118,7 +119,7 @@ def _starved_experts(job: Job, stages: Sequence[StageRecord]) -> list[str]:
         for entry in plan.entries.values()
         if entry.weight.expert is not None
         and entry.format
-        and (entry.format.input_range or plan.rounding.needs_data)
+        and (measures_inputs(entry, plan.recipe) or plan.rounding.needs_data)
     }
     layers = [layer for stage in stages for layer in stage.experts if layer.layer in depends_on_data]
     counts = [count for layer in layers for count in layer.tokens]

@@ -14,7 +14,7 @@ from fp4mix.inputs.records import Record
 from fp4mix.output.report import ActivationRange, ExpertTokens, MatrixError
 from fp4mix.quantize.grids import E4M3_MAX, scale_for
 from fp4mix.quantize.rounding import Piece
-from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan, Stage
+from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan, Stage, measures_inputs
 
 
 class StageRecord(Record):
@@ -32,8 +32,12 @@ def static_scales(plan: Plan, stage: Stage, findings: Findings) -> dict[str, np.
     """The stage's input, key and value scales, by their tensors' names."""
     scales = {name: scale_for(amax, E4M3_MAX) for name, amax in _cache_amaxes(plan, stage, findings).items()}
     for entry in stage.entries:
-        if entry.format and entry.format.input_range and (inputs := findings.inputs.get(entry.weight.name)):
-            scales[entry.outputs[INPUT_SCALE].name] = scale_for(inputs.amax, entry.format.input_range)
+        if INPUT_SCALE not in entry.outputs:
+            continue
+        if inputs := findings.inputs.get(entry.weight.name):
+            scales[entry.outputs[INPUT_SCALE].name] = plan.input_scale(entry, inputs.amax, inputs.quiet)
+        elif not measures_inputs(entry, plan.recipe):
+            scales[entry.outputs[INPUT_SCALE].name] = plan.input_scale(entry)
     planned = [entry.outputs[INPUT_SCALE] for entry in stage.entries if INPUT_SCALE in entry.outputs]
     for spec in (*planned, *plan.cache_scales_of(stage)):
         if spec.name not in scales:
@@ -71,9 +75,7 @@ def _activation_ranges(plan: Plan, stage: Stage, findings: Findings) -> list[Act
     ranges: dict[str, tuple[str, float]] = {}
     for entry, inputs in findings.of_quantized(plan):
         weight = entry.weight
-        # A layer's experts get one line for each of their matrices.
-        label = weight.module if weight.expert is None else f"{weight.group}.*.{weight.module.split('.')[-1]}"
-        ranges[label] = max((weight.component, inputs.amax), ranges.get(label, ("", 0.0)))
+        ranges[weight.label] = max((weight.component, inputs.amax), ranges.get(weight.label, ("", 0.0)))
     ranges |= {name: ("kv_cache", amax) for name, amax in _cache_amaxes(plan, stage, findings).items()}
     return [
         ActivationRange(name=name, layer=stage.layer, component=component, amax=amax)

@@ -52,6 +52,11 @@ class Weight:
         return self.name.removesuffix(".weight")
 
     @property
+    def label(self) -> str:
+        """For reports, in which a layer's experts get one line for each of their matrices."""
+        return self.module if self.expert is None else f"{self.group}.*.{self.module.split('.')[-1]}"
+
+    @property
     def fused_name(self) -> str:
         return self.fused or self.name
 

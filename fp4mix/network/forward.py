@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fp4mix.errors import DeadEndError
-from fp4mix.models.weights import Weight
 from fp4mix.network.layers import START, Layer
 from fp4mix.network.layout import State
 from fp4mix.network.limits import EXPERT_TOKENS
@@ -19,7 +18,6 @@ from fp4mix.network.pool import ActivationPool, tokens_per_batch
 from fp4mix.network.runner import DATA_FREE, Runner
 from fp4mix.network.stream import Batch, Stream, make_batches
 from fp4mix.network.trace import RoutedStep
-from fp4mix.network.values import Multiply
 
 # Takes a sample's number and its text embeddings [positions, width], and returns those to use.
 Merge = Callable[[int, Tensor], Tensor]
@@ -74,10 +72,6 @@ class Routing:
         for start in range(0, self.counts[expert], EXPERT_TOKENS):
             batch = slice(start, start + EXPERT_TOKENS)
             yield self._tokens[expert][batch], self._shares[expert][batch]
-
-
-def multiply_by(matrices: Mapping[Weight, Tensor]) -> Multiply:
-    return lambda weight, inputs: inputs @ matrices[weight].T
 
 
 class LayerPass:

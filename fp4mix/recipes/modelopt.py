@@ -19,7 +19,9 @@ from typing import Any
 from fp4mix.errors import InputError
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
+from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.quantize.rounding import Method
+from fp4mix.recipes.input_scales import InputScale
 from fp4mix.recipes.matching import ASK_FOR_DRAFTS
 from fp4mix.recipes.schema import KEEP, Recipe, Rule
 
@@ -49,6 +51,9 @@ _KINDS: dict[str, dict[str, Any]] = {
     "FP8 by channel": {"num_bits": _E4M3, "axis": 0},
     "FP8 by token": {"num_bits": _E4M3, "type": "dynamic", "block_sizes": {-1: None}},
 }
+# Ends the kind of a quantizer whose range is fixed, before that range.
+_FIXED = " up to "
+_HEADROOM = "nvfp4_act_headroom"
 _UNCONFIGURED = "num_bits: 8"
 _ADVICE = "Change that entry, or start from a built-in recipe (`fp4mix recipes`)."
 
@@ -70,12 +75,14 @@ def translate_modelopt_recipe(location: str, name: str, model: Model | None) -> 
         )
     quantize = _load(location).quantize
     try:
-        rounding = _rounding(quantize.model_dump()["algorithm"])
+        methods = list(_methods(quantize.model_dump()["algorithm"]))
+        rounding = _rounding([method for method in methods if method != _HEADROOM])
         entries = [
             _Entry(entry.quantizer_name, entry.parent_class, entry.enable, _kind(entry.cfg))
             for entry in reversed(quantize.quant_cfg)
         ]
-        formats, left = _formats(entries, model)
+        formats, left, ranges = _formats(entries, model)
+        scales = dict(_input_scales(ranges, _HEADROOM in methods))
         cache = _cache_kind(entries, model)
     except ValueError as error:
         raise InputError(f"fp4mix cannot honour the ModelOpt recipe {location}: {error}. {_ADVICE}") from None
@@ -90,6 +97,7 @@ def translate_modelopt_recipe(location: str, name: str, model: Model | None) -> 
         description=description,
         rules=tuple(_rules(formats)),
         kv_cache="bf16" if cache == "off" else "fp8",
+        input_scales=scales,
         rounding=rounding,
     )
 
@@ -116,12 +124,27 @@ def _load(location: str) -> Any:
     return recipe
 
 
-def _rounding(algorithm: Any) -> Method:
-    steps = algorithm if isinstance(algorithm, list) else [algorithm]
-    methods = [(step.get("method") if isinstance(step, Mapping) else step) or "max" for step in steps]
+def _methods(algorithm: Any) -> Iterator[str]:
+    for step in algorithm if isinstance(algorithm, list) else [algorithm]:
+        yield (step.get("method") if isinstance(step, Mapping) else step) or "max"
+        if isinstance(step, Mapping) and (inner := step.get("weight_scale_algorithm")):
+            yield from _methods(inner)
+
+
+def _rounding(methods: Sequence[str]) -> Method:
     if unknown := [method for method in methods if method not in _ROUNDINGS]:
         raise ValueError(f"it uses the algorithm `{unknown[0]}`, and only {', '.join(_ROUNDINGS)} translate")
     return _ROUNDINGS[max(methods or ["max"], key=list(_ROUNDINGS).index)]
+
+
+def _input_scales(ranges: Mapping[str, set[str]], has_headroom: bool) -> Iterator[tuple[str, InputScale]]:
+    for name, (fixed, *others) in ranges.items():
+        if others:
+            raise ValueError(f"it fixes the input scales of some {name} modules unlike those of the others")
+        if fixed and (input_range := VLLM_FORMATS[name].input_range):
+            yield name, InputScale(constant=float(fixed) / input_range)
+        elif has_headroom and name == "nvfp4-w4a4":
+            yield name, InputScale(headroom="auto")
 
 
 def _kind(settings: Any) -> str | None:
@@ -133,8 +156,9 @@ def _kind(settings: Any) -> str | None:
     fields = {"num_bits": settings.num_bits} | settings.model_dump(exclude_defaults=True, exclude=_HARMLESS)
     if fields["num_bits"] == _E2M1 and (blocks := fields.get("block_sizes")):
         fields["block_sizes"] = {key: size for key, size in blocks.items() if key not in _HARMLESS_IN_BLOCKS}
+    fixed = f"{_FIXED}{fields.pop('constant_amax')}" if "constant_amax" in fields else ""
     known = (name for name, kind in _KINDS.items() if kind == fields)
-    return next(known, ", ".join(f"{key}: {value}" for key, value in fields.items()))
+    return next(known, ", ".join(f"{key}: {value}" for key, value in fields.items())) + fixed
 
 
 def _setting(entries: Sequence[_Entry], module: str, quantizer: str, parent: str | None) -> tuple[str, str]:
@@ -155,8 +179,12 @@ def _setting(entries: Sequence[_Entry], module: str, quantizer: str, parent: str
     return last.kind or next((entry.kind for entry in hits if entry.kind), _UNCONFIGURED), repr(last.pattern)
 
 
-def _formats(entries: Sequence[_Entry], model: Model) -> tuple[dict[Weight, str], set[str]]:
-    """Each matrix's format, and the components that a broad pattern reaches but that must stay."""
+def _formats(
+    entries: Sequence[_Entry], model: Model
+) -> tuple[dict[Weight, str], set[str], dict[str, set[str]]]:
+    """Each matrix's format, the components that a broad pattern reaches but that must stay, and each
+    format's fixed input ranges, among which "" stands for a calibrated one."""
+    ranges: dict[str, set[str]] = defaultdict(set)
     formats: dict[Weight, str] = {}
     unmet: dict[str, Weight] = {}
     met, left = set(), set()
@@ -171,6 +199,7 @@ def _formats(entries: Sequence[_Entry], model: Model) -> tuple[dict[Weight, str]
                     unmet.setdefault(pattern, weight)
             continue
         inputs, input_pattern = _setting(entries, weight.module, "input_quantizer", parent)
+        inputs, _, fixed = inputs.partition(_FIXED)
         outputs, output_pattern = _setting(entries, weight.module, "output_quantizer", parent)
         if outputs != "off":
             raise ValueError(f"{output_pattern} quantizes the output of {weight.module}")
@@ -180,13 +209,14 @@ def _formats(entries: Sequence[_Entry], model: Model) -> tuple[dict[Weight, str]
                 f"{input_pattern}, which is none of {', '.join(_FORMATS.values())}"
             )
         formats[weight] = _FORMATS[stored, inputs]
+        ranges[formats[weight]].add(fixed)
         met.add(pattern)
     for pattern, weight in unmet.items():
         if pattern not in met:
             raise ValueError(f"{pattern} quantizes {weight.module}, but {weight.protected}")
     if set(formats.values()) <= {KEEP}:
         raise ValueError(f"it quantizes no module of {model.checkpoint.store.label}")
-    return formats, left
+    return formats, left, ranges
 
 
 def _matrices(model: Model) -> Iterator[Weight]:

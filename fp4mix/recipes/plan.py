@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import get_args
 
+import numpy as np
+
 from fp4mix.checkpoint.tensors import TensorSpec
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
@@ -35,6 +37,12 @@ class Entry:
     @property
     def format_name(self) -> str:
         return self.format.name if self.format else self.outputs["weight"].dtype.lower()
+
+
+def measures_inputs(entry: Entry, recipe: Recipe) -> bool:
+    """Whether it has an input scale that calibration must find."""
+    has_scale = entry.format and entry.format.input_range
+    return bool(has_scale) and recipe.input_scale(entry.format_name).constant is None
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,11 @@ class Plan:
     @property
     def rounding(self) -> Rounding:
         return ROUNDINGS[self.recipe.rounding or "gptq"]
+
+    def input_scale(self, entry: Entry, amax: float = 0, quiet: float = 0) -> np.ndarray:
+        """Of an entry whose format has one, from what calibration saw."""
+        assert entry.format and entry.format.input_range
+        return self.recipe.input_scale(entry.format.name).of(entry.format.input_range, amax, quiet)
 
     @cached_property
     def has_fp8_cache(self) -> bool:

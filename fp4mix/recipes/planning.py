@@ -20,7 +20,7 @@ from fp4mix.quantize.formats.fp8 import FP8_BLOCK, Fp8Block
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
 from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.recipes.matching import match_rules
-from fp4mix.recipes.plan import INPUT_SCALE, Entry, Plan
+from fp4mix.recipes.plan import Entry, Plan, measures_inputs
 from fp4mix.recipes.schema import KEEP, Recipe
 
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
@@ -44,11 +44,11 @@ def plan_vllm(model: Model, recipe: Recipe) -> Plan:
     }
     quantized = [entry for entry in entries.values() if entry.format]
     for entry in quantized:
-        _check_fit(entry, model.family)
+        _check_fit(entry, model.family, recipe)
     if faults := misfits(model):
         raise InputError(f"{faults[0]} Take the config and the weights from one version of the model.")
     kv_scales = _kv_scales(model) if recipe.kv_cache == "fp8" else {}
-    static = any(entry.format and entry.format.input_range for entry in quantized)
+    static = any(measures_inputs(entry, recipe) for entry in quantized)
     return Plan(
         model,
         recipe,
@@ -70,6 +70,9 @@ def _assumptions(model: Model, recipe: Recipe, quantized: Collection[Entry]) -> 
             "experts one by one, and fuses "
             + (f"only {' and '.join(sorted(joined))}." if joined else "none of them.")
         )
+    used = {entry.format_name for entry in quantized}
+    for name in () if recipe.target_size else sorted((recipe.input_scales or {}).keys() - used):
+        yield f"`input_scales` has a setting for {name}, which no module of this model gets."
     attending = {weight.layer for weight in model.weights.values() if weight.component == "attention"}
     if recipe.kv_cache == "fp8" and attending - model.cached_attention.keys():
         yield (
@@ -136,7 +139,7 @@ def _why_unfit_for_blocks(weight: Weight) -> str | None:
     return None
 
 
-def _check_fit(entry: Entry, family: Family) -> None:
+def _check_fit(entry: Entry, family: Family, recipe: Recipe) -> None:
     if (
         isinstance(entry.format, Fp8Block)
         and family.reordered
@@ -146,10 +149,11 @@ def _check_fit(entry: Entry, family: Family) -> None:
             f"{entry.weight.name} cannot be fp8-block: vLLM reorders its rows as it loads them. Give "
             "attention fp8-dynamic or bf16 in an earlier rule."
         )
-    if entry.weight.component == "draft" and INPUT_SCALE in entry.outputs:
+    if entry.weight.component == "draft" and measures_inputs(entry, recipe):
         raise InputError(
             f"{entry.weight.name} cannot be {entry.format_name}: draft layers are outside the forward pass, "
-            "so calibration finds no input scale for them. Give them nvfp4-w4a16 or fp8-block."
+            "so calibration finds no input scale for them. Give them nvfp4-w4a16 or fp8-block, or the "
+            "format a `constant` under `input_scales`."
         )
     if entry.format and (reason := why_unfit(entry.weight, entry.format)):
         raise InputError(

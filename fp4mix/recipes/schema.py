@@ -21,6 +21,7 @@ from fp4mix.errors import InputError
 from fp4mix.inputs import Count, FieldError, fold_word, one_of, parse_size, suggest
 from fp4mix.quantize.rounding import Method
 from fp4mix.recipes.data_sources import BUILTIN_DATA, Data, DataSource, sources_of, spell
+from fp4mix.recipes.input_scales import NO_HEADROOM, InputScale
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
 KEEP = "bf16"
@@ -146,6 +147,10 @@ class CalibrationSettings(_Section):
     def sources(self) -> list[DataSource]:
         return sources_of(self.data)
 
+    @property
+    def label(self) -> str:
+        return " + ".join(source.name for source in self.sources)
+
 
 class GgufSettings(_Section):
     """How the file calls itself."""
@@ -163,6 +168,8 @@ class Recipe(_Section):
     description: Annotated[str, BeforeValidator(lambda text: text or "")] = ""
     rules: tuple[Rule, ...]
     kv_cache: Annotated[KvCache, one_of("kv_cache", KvCache, {"keep": KEEP, "fp8-e4m3": "fp8"})] = "bf16"
+    # By format.
+    input_scales: dict[str, InputScale] | None = None
     rounding: RoundingName | None = None
     calibration: CalibrationSettings = CalibrationSettings()
     reasoning_parser: Annotated[ReasoningParser, one_of("reasoning_parser", ReasoningParser)] = "auto"
@@ -190,10 +197,36 @@ class Recipe(_Section):
             named.append(rule.model_copy(update={"format": name}))
         return tuple(named)
 
+    @field_validator("input_scales", mode="before")
+    @classmethod
+    def _require_formats(cls, scales: Any) -> Any:
+        if scales and not (
+            isinstance(scales, dict) and all(isinstance(each, dict | InputScale) for each in scales.values())
+        ):
+            raise ValueError("`input_scales` names a format first, like `{nvfp4-w4a4: {headroom: 2}}`.")
+        return scales
+
+    @field_validator("input_scales")
+    @classmethod
+    def _name_scaled_formats(cls, scales: dict[str, InputScale] | None) -> dict[str, InputScale] | None:
+        named = {}
+        for word, scale in (scales or {}).items():
+            if (name := _FORMAT_ALIASES.get(fold_word(word), fold_word(word))) not in ("fp8", "nvfp4-w4a4"):
+                raise FieldError(f"only fp8 and nvfp4-w4a4 have input scales, not {word[:80]!r}.", word)
+            if (name, scale.headroom) == ("fp8", "auto"):
+                raise FieldError("`auto` is for NVFP4's blocks. Give fp8 a factor, like 2.", word, "headroom")
+            named[name] = scale
+        return named or None
+
+    def input_scale(self, format_name: str) -> InputScale:
+        return (self.input_scales or {}).get(format_name, NO_HEADROOM)
+
     @model_validator(mode="after")
     def _check_target(self) -> Recipe:
         if self.target == "gguf" and self.kv_cache != KEEP:
             raise FieldError("a GGUF file holds no KV cache scales. Remove `kv_cache`.", "kv_cache")
+        if self.target == "gguf" and self.input_scales:
+            raise FieldError("a GGUF file holds no input scales. Remove `input_scales`.", "input_scales")
         if self.target != "gguf" and self.gguf:
             raise FieldError("`gguf` names a GGUF file. Add `target: gguf`, or remove it.", "gguf")
         return self

@@ -31,7 +31,7 @@ for data in sys.argv[2:]:
     try:
         settings = CalibrationSettings(data=data, samples=4, seq_len=32)
         found = load_samples(settings, open_store(sys.argv[1]), {})
-        print(found.label, found.tokens)
+        print(found.sources[0].name, found.tokens)
     except InputError as error:
         print(error)
 """

@@ -77,7 +77,7 @@ def test_each_source_has_its_share(load, data, counts):
 def test_a_source_gives_the_samples_that_it_would_give_alone(load):
     mixed = load("Built-in:share=3", "ant.txt")
     assert sorted(texts(mixed)) == sorted(texts(load("builtin"))[:15] + texts(load("ant.txt"))[:5])
-    assert (mixed.label, mixed.digest) == ("builtin + ant.txt", load("builtin:share=3", "ant.txt").digest)
+    assert mixed.digest == load("builtin:share=3", "ant.txt").digest
 
 
 def test_shares_are_of_tokens_not_of_rows(load, tmp_path):

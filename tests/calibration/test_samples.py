@@ -151,7 +151,7 @@ def test_short_data_is_used_whole_with_a_warning(load):
         f"The calibration data gives {len(found)} of the 8 samples asked for ({found.tokens} tokens). "
         "All of it is used.",
     )
-    assert found.label == "mes données a.jsonl"
+    assert found.sources[0].name == "mes données a.jsonl"
 
 
 def test_plain_text_does_not_depend_on_how_it_was_saved(load):
@@ -322,7 +322,7 @@ def test_every_sample_gets_one_start_token(load, model):
 def test_the_built_in_corpus_fills_128_samples_and_keeps_its_order(load):
     found = load("builtin", samples=128, seq_len=512)
     assert [len(sample.input_ids) for sample in found] == [512] * 128
-    assert (found.label, found.warnings) == ("builtin", ())
+    assert (found.sources[0].name, found.warnings) == ("builtin", ())
     assert decoded(load("builtin", samples=16, seq_len=512)) == decoded(found[:16])
 
 

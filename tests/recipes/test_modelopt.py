@@ -74,6 +74,34 @@ def test_a_general_recipe_says_where_it_departs(tiny):
     assert "KV scales are calibrated" in recipe.description
 
 
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("nvfp4_act_headroom", {"headroom": "auto"}), ("nvfp4_experts_only_input_scale1", {"constant": 1})],
+)
+def test_headroom_and_fixed_input_scales_carry_over(tiny, name, setting):
+    recipe = load_recipe(f"general/ptq/{name}-kv_fp8_cast", model_of(tiny("qwen3_moe")))
+    assert (recipe.published()["input_scales"], recipe.rounding) == ({"nvfp4-w4a4": setting}, "max")
+
+
+def test_input_scales_that_are_fixed_for_only_some_modules_are_refused(tiny, tmp_path):
+    path = write(
+        tmp_path,
+        ("*mlp*_quantizer", FP8),
+        ("*output_quantizer", False),
+        ("*down_proj.input_quantizer", FP8 | {"constant_amax": 448.0}),
+    )
+    with pytest.raises(InputError, match="input scales of some fp8 modules"):
+        load_recipe(path, model_of(tiny("llama")))
+
+
+def test_the_w4a4_recipe_is_the_mix_of_nemotron_3_super(tiny):
+    model, theirs = (
+        model_of(tiny("bolt", mtp=True)),
+        "models/nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16/ptq/nvfp4-mse",
+    )
+    assert formats(load_recipe(theirs, model), model) == formats(load_recipe("nemotron-bolt-w4a4"), model)
+
+
 def test_later_entries_win_and_the_translation_is_an_ordinary_recipe(tiny, tmp_path):
     model = model_of(tiny("llama"))
     path = write(
@@ -105,9 +133,7 @@ def test_later_entries_win_and_the_translation_is_an_ordinary_recipe(tiny, tmp_p
     [
         ("int4_blockwise_weight_only", "num_bits: 4"),
         ("mxfp4_mlp_weight_only", "'scale_bits': (8, 0)"),
-        ("nvfp4_act_headroom-kv_fp8_cast", "`nvfp4_act_headroom`"),
         ("nvfp4_default-kv_nvfp4_cast", "k_bmm_quantizer"),
-        ("nvfp4_experts_only_input_scale1-kv_fp8_cast", "constant_amax: 2688"),
         ("no_such_recipe", "ModelOpt cannot load"),
     ],
 )

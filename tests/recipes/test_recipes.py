@@ -160,7 +160,7 @@ def test_calibration_data_is_found_beside_the_recipe_and_published_by_base_name(
     (source,) = recipe.calibration.sources
     assert (source.location, source.options) == (str(tmp_path / "rows.csv"), {"column": "body"})
     assert "data: rows.csv:column=body" in dump_recipe(recipe)
-    assert CalibrationSettings(data="owner/set:split=test").sources[0].name == "owner/set:split=test"
+    assert CalibrationSettings(data="owner/set:split=test").label == "owner/set:split=test"
 
 
 def test_a_rule_needs_both_its_pattern_and_its_component():

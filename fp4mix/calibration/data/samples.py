@@ -61,10 +61,6 @@ class Samples(Sequence[Sample]):
         return self.items[index]
 
     @property
-    def label(self) -> str:
-        return " + ".join(source.name for source in self.sources)
-
-    @property
     def tokens(self) -> int:
         return sum(len(sample.input_ids) for sample in self.items)
 

@@ -34,6 +34,8 @@ class Format(ABC):
     block_rows: int = 1
     # A calibrated `input_scale` is the largest input over this. None: the format stores none.
     input_range: float | None = None
+    # Whether the serving kernel rounds the inputs so coarsely that the weights should answer it.
+    has_coarse_inputs: bool = False
     # Whether one scale covers the matrix, which makes `amax` matter.
     has_global_scale: bool = False
 

@@ -102,6 +102,7 @@ class Nvfp4W4A4(Nvfp4):
     name = "nvfp4-w4a4"
     algorithm = "NVFP4"
     input_range = E2M1_MAX * E4M3_MAX
+    has_coarse_inputs = True
 
     def round_inputs(self, inputs: Tensor, input_scale: float | None) -> Tensor:
         from fp4mix.quantize.formats.activations import round_to_nvfp4
