@@ -41,6 +41,8 @@ class LayerTrace:
     # What layers leave for later ones in a mapping that they are all given, such as keys and values.
     shared: Mapping[Any, Layout]
     attends: bool
+    # Whether it changes its arguments or its modules' outputs in place, so that it must be given copies.
+    overwrites: bool
     # The state that it began with, and the arguments that the model made of that.
     probe: Mapping[str, Tensor]
     probe_arguments: Any
@@ -77,7 +79,7 @@ class Layer:
         trace, shape = self.trace, tuple(state["ids"].shape)
         if start == START:
             self._constants[shape] = trace.arguments.store(self.enter(state), state)
-        args, kwargs = trace.arguments.restore(state, self._constants[shape])
+        args, kwargs = trace.arguments.restore(state, self._constants[shape], trace.overwrites)
         known = {key: each.restore(state) for key, each in trace.shared.items() if each.key in set(state)}
         shared = UserDict(known)
         kwargs = {name: shared if isinstance(each, UserDict) else each for name, each in kwargs.items()}
@@ -104,11 +106,12 @@ class Layer:
             return [(step.entry, _stop)] if place == stop else []
         if place == stop:
             return [(step.linear, _skip_linear), (step.branch, _stop_after_branch)]
+        give = partial(_give_branch, self.trace.overwrites)
         if place <= start:
             assert step.linear
-            change = partial(_finish_branch, step.linear.forward) if place == start else _give_branch
+            change = partial(_finish_branch, step.linear.forward, give) if place == start else give
             return [(step.branch, change), *([(step.feeder, _put_off)] if step.feeder else [])]
-        return [(step.branch, _keep_branch)] if stop < len(self.steps) else []
+        return [(step.branch, partial(_keep_branch, give))] if stop < len(self.steps) else []
 
 
 def copy_shared(kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -155,15 +158,15 @@ def _stop_after_branch(step: Any, state: State, forward: Any, *args: Any, **kwar
     raise Stop
 
 
-def _finish_branch(linear: Any, step: Any, state: State, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _finish_branch(linear: Any, give: Any, step: Any, state: State, *args: Any, **kwargs: Any) -> Any:
     state[step.output.key] = linear(state.pop("input"))
-    return step.output.restore(state)
+    return give(step, state)
 
 
-def _keep_branch(step: Any, state: State, forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _keep_branch(give: Any, step: Any, state: State, forward: Any, *args: Any, **kwargs: Any) -> Any:
     step.output.store(forward(*args, **kwargs), state)
-    return step.output.restore(state)
+    return give(step, state)
 
 
-def _give_branch(step: Any, state: State, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    return step.output.restore(state)
+def _give_branch(copies: bool, step: Any, state: State, *args: Any, **kwargs: Any) -> Any:
+    return step.output.restore(state, copies=copies)

@@ -55,11 +55,12 @@ class Layout:
             state[name] = leaf
         return leaves
 
-    def restore(self, state: State, rest: list[Any] | None = None) -> Any:
-        """A copy, since models add in place."""
+    def restore(self, state: State, rest: list[Any] | None = None, copies: bool = True) -> Any:
+        """Without `copies` the value is the state's own, and must not be changed in place."""
         leaves = list(rest or self._rest)
         for name, (place, axes) in self._parts.items():
             rows = state[name]
-            rows = (rows[..., : rows.shape[1]] if name in self._ragged else rows).clone()
+            rows = rows[..., : rows.shape[1]] if name in self._ragged else rows
+            rows = rows.clone() if copies else rows
             leaves[place] = rows.flatten(0, 1) if axes == _FLAT else rows.movedim((0, 1), axes)
         return self._nesting.unflatten(leaves)

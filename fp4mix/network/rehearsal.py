@@ -15,7 +15,7 @@ from fp4mix.network.deferred import overriding
 from fp4mix.network.layers import LayerTrace, copy_shared
 from fp4mix.network.layout import POSITIONS, SAMPLES, Layout, State
 from fp4mix.network.skeleton import Skeleton, Values
-from fp4mix.network.trace import Step, find_steps, first_tensor, snapshot, watching
+from fp4mix.network.trace import Step, find_steps, first_tensor, overwriting, snapshot, watching
 from fp4mix.network.values import Noise
 
 # The index before the first layer's. The head's is the one after the last layer's.
@@ -88,7 +88,7 @@ class Rehearsal:
             self.index = EMBEDDINGS
             raise ValueError("its layers do not each run once, in order")
         module, probe = self._skeleton.chain[index], dict(self._state)
-        given = snapshot((args, copy_shared(kwargs)))
+        given, is_overwritten = snapshot((args, copy_shared(kwargs))), overwriting((args, kwargs))
         with watching(list(module.modules())[1:]) as calls:
             output = forward(*args, **kwargs)
         if index < self._model.layer_count:
@@ -98,7 +98,10 @@ class Rehearsal:
             module, kept, self._products = nn.Identity(), given[0][0], snapshot(output)
             steps = [Step([self._model.weights[str(self._model.head)]], module)]
         layouts, attends = (Layout(given, "hidden"), Layout(kept, "hidden")), index in self._attending
-        self.traces.append(LayerTrace(module, steps, *layouts, self._shared, attends, probe, given))
+        overwrites = is_overwritten() or any(call.is_overwritten() for call in calls)
+        self.traces.append(
+            LayerTrace(module, steps, *layouts, self._shared, attends, overwrites, probe, given)
+        )
         self._hand_on(layouts[1], kept, [each for each in kwargs.values() if isinstance(each, UserDict)])
         self.index += 1
         return output

@@ -32,7 +32,9 @@ DATA_FREE = "`fp4mix export SOURCE OUT --recipe mlp-nvfp4 --rounding search` exp
 @contextmanager
 def refusing(model: Model, where: Callable[[], str]) -> Iterator[None]:
     try:
-        yield
+        # A caller's inference mode would hide gradients and writes in place.
+        with torch.inference_mode(False), torch.no_grad():
+            yield
     except Exception as error:  # transformers checks few settings, and fails in many ways on the rest.
         if isinstance(explain_exhaustion(error), Fp4mixError | OSError):
             raise
@@ -55,7 +57,7 @@ class Runner:
             self.skeleton = Skeleton(model, device)
         self.noise, self._rehearsal = Noise(self.skeleton), Rehearsal(self.skeleton)
         self.traces, self._outer = self._rehearsal.traces, self._rehearsal.outer
-        with refusing(model, lambda: self.label(self._rehearsal.index)), torch.no_grad():
+        with refusing(model, lambda: self.label(self._rehearsal.index)):
             self._rehearsal.run()
             # The parameters that come before the first layer, and the stages that they reach.
             self._opening = self._outer[EMBEDDINGS] | self._outer[0]

@@ -73,10 +73,18 @@ class Call:
     # The calls that it is part of, from the outermost to itself.
     within: list[Call] = field(default_factory=list, repr=False)
     output: Any = None
+    # Whether anything has written into the output since.
+    is_overwritten: Callable[[], bool] = bool
 
 
 def snapshot(value: Any) -> Any:
     return tree_map_only(Tensor, lambda each: each if isinstance(each, Deferred) else each.clone(), value)
+
+
+def overwriting(value: Any) -> Callable[[], bool]:
+    """Tells later whether any of these tensors has been changed in place."""
+    versions = [(leaf, leaf._version) for leaf in tree_leaves(value) if type(leaf) is Tensor]
+    return lambda: any(leaf._version != version for leaf, version in versions)
 
 
 def first_tensor(value: Any) -> Tensor:
@@ -94,7 +102,8 @@ def watching(modules: Sequence[nn.Module]) -> Iterator[list[Call]]:
         open_calls.append(call)
         call.within = list(open_calls)
         output = forward(*args, **kwargs)
-        open_calls.pop().output = snapshot(output)
+        call.output, call.is_overwritten = snapshot(output), overwriting(output)
+        open_calls.pop()
         return output
 
     with overriding({module: partial(watch, module, module.forward) for module in modules}):

@@ -130,6 +130,28 @@ def test_a_norm_that_feeds_a_finished_branch_still_runs_for_its_other_uses(tmp_p
     judge(source, tmp_path, monkeypatch)
 
 
+@pytest.mark.parametrize("into", ["stream", "branch"])
+def test_a_layer_that_adds_in_place_is_given_copies(tmp_path, monkeypatch, into):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    def add_in_place(self, rows, **arguments):
+        branch = self.self_attn(hidden_states=self.input_layernorm(rows), **arguments)[0]
+        rows = rows.add_(branch) if into == "stream" else branch.add_(rows)
+        return rows + self.mlp(self.post_attention_layernorm(rows))
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", add_in_place)
+    judge(zoo.build("llama", tmp_path / "source"), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bolt"])
+def test_a_caller_may_be_in_inference_mode(tiny, tmp_path, kind):
+    source, options = tiny(kind), write_samples(tmp_path)
+    with torch.inference_mode():
+        inside = export_model(source, tmp_path / "inside", **options).output
+    outside = export_model(source, tmp_path / "outside", **options).output
+    assert contents(inside, "*.safetensors") == contents(outside, "*.safetensors")
+
+
 def test_keys_that_calibration_cannot_see_are_refused_with_the_remedy(tmp_path):
     source, options = zoo.build("xglm", tmp_path / "source"), write_samples(tmp_path)
     recipe = write_recipe(tmp_path, ("*.fc?", "fp8"), kv_cache="fp8")
