@@ -31,19 +31,23 @@ from fp4mix.recipes.loading import load_recipe
 FP4MIX = [sys.executable, "-m", "fp4mix"]
 PEERS = Path(__file__).with_name("accuracy_peers.py")
 NARROW_TOPICS = ("execmodel", "objects", "naming", "exceptions", "types", "import")
+# The narrow set's own domain, in passages that it lacks.
+REFERENCE_TOPICS = ("assignment", "calls", "comparisons", "formatstrings", "function", "try")
 CODE_MODULES = ("argparse", "difflib", "tarfile", "statistics", "smtplib", "datetime")
 LICENCES = ("GPL-3", "Apache-2.0", "MPL-2.0", "GFDL-1.3", "Artistic", "CC0-1.0")
 
 OURS = ("max", "search", "weighted", "gptq")
 THEIRS = ("modelopt-hessian", "modelopt-gptq", "llm-compressor-gptq", "llm-compressor-imatrix")
-CHUNKS = {"wikitext": 40, "code": 8, "licences": 8}
+CHUNKS = {"wikitext": 40, "code": 8, "licences": 8, "reference": 8}
 
 
 class Export(NamedTuple):
     model: str
     method: str
-    # "narrow", "builtin", or None for a method that needs none.
+    # "narrow", "builtin", "blend" of the two, or None for a method that needs none.
     data: str | None = None
+    # None: the model's default.
+    recipe: str | None = None
 
     def __str__(self):
         return "-".join(filter(None, self))
@@ -52,7 +56,14 @@ class Export(NamedTuple):
 # For each text that an export is scored on, the largest share of `max` that passes.
 ROWS = {
     Export("smollm2", "gptq", "builtin"): {"wikitext": 0.45, "code": 0.45, "licences": 0.45},
-    Export("smollm2", "gptq", "narrow"): {"wikitext": 0.55},
+    Export("smollm2", "gptq", "narrow"): {
+        "wikitext": 0.55,
+        "code": None,
+        "licences": None,
+        "reference": None,
+    },
+    Export("smollm2", "gptq", "blend"): dict.fromkeys(CHUNKS),
+    Export("smollm2", "gptq", "builtin", "mlp-nvfp4-w4a4"): {"wikitext": 0.60},
     Export("granite", "gptq", "builtin"): {"wikitext": 0.60},
     Export("smollm2", "weighted", "narrow"): {"wikitext": None},
     Export("smollm2", "search"): {"wikitext": None},
@@ -106,6 +117,8 @@ class Benchmark:
         if name == "code":
             library = Path(sysconfig.get_path("stdlib"))
             path.write_text(excerpts((library / f"{module}.py" for module in CODE_MODULES), 20_000, 3000))
+        elif name == "reference":
+            path.write_text("\n\n".join(re.sub(" +", " ", topics[each])[:3500] for each in REFERENCE_TOPICS))
         else:
             path.write_text(excerpts((self.arguments.licences / name for name in LICENCES), 0, 4000))
         return path
@@ -118,6 +131,10 @@ class Benchmark:
         flags = [] if method == "gptq" else ["--rounding", method]
         if export.data == "narrow":
             flags += ["--calib", self.samples("narrow"), "--samples", 16]
+        if export.data == "blend":
+            flags += ["--calib", self.samples("narrow"), "--calib", "builtin:share=3"]
+        if export.recipe:
+            flags += ["--recipe", export.recipe]
         return [*FP4MIX, "export", source, output, *flags]
 
     def place(self, export):
@@ -180,7 +197,9 @@ def main():
     benchmark, missed = Benchmark(arguments), []
     for export in (row for row in ROWS if str(row) in arguments.only):
         for text, target in ROWS[export].items():
-            found, plain = (benchmark.kld(each, text) for each in (export, Export(export.model, "max")))
+            found, plain = (
+                benchmark.kld(each, text) for each in (export, export._replace(method="max", data=None))
+            )
             share = found["kld"] / plain["kld"]
             print(
                 f"{export} on {text}: KLD {found['kld']:.4f} +- {found['kld_stderr']:.4f}, "
