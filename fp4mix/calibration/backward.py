@@ -22,8 +22,8 @@ from fp4mix.network.loader import Loader
 from fp4mix.network.stream import Batch, Stream
 from fp4mix.network.trace import RoutedStep
 from fp4mix.quantize.formats.base import Format
-from fp4mix.quantize.grids import scale_for
-from fp4mix.quantize.rounding import Rounding, round_rows
+from fp4mix.quantize.rounding import ROUNDINGS, Rounding, round_rows
+from fp4mix.recipes.schema import Recipe
 
 _RUN_ELEMENTS = 1 << 18
 
@@ -62,12 +62,13 @@ class FisherProbe:
 
 
 def input_losses(
-    inputs: Tensor, gradient: Tensor, formats: Sequence[Format], amax: float
+    inputs: Tensor, gradient: Tensor, formats: Sequence[Format], amax: float, recipe: Recipe
 ) -> dict[str, float]:
     """Of rounding a matrix's inputs, whose largest magnitude over all the samples is `amax`."""
     losses = {}
     for number_format in formats:
-        scale = float(scale_for(amax, number_format.input_range)) if number_format.input_range else None
+        setting, input_range = recipe.input_scale(number_format.name), number_format.input_range
+        scale = float(setting.of(input_range, amax)) if input_range else None
         rounded = number_format.round_inputs(inputs, scale)
         if rounded is not inputs:
             losses[number_format.name] = (rounded - inputs).mul_(gradient).square_().sum().item() / 2
@@ -86,9 +87,9 @@ class Losses:
     """The losses of one stage on one rank, by group and format."""
 
     def __init__(
-        self, formats: Mapping[str, Sequence[Format]], ranges: Mapping[str, float], rounding: Rounding
+        self, formats: Mapping[str, Sequence[Format]], ranges: Mapping[str, float], recipe: Recipe
     ) -> None:
-        self._formats, self._ranges, self._rounding = formats, ranges, rounding
+        self._formats, self._ranges, self._recipe = formats, ranges, recipe
         self.by_group: dict[str, dict[str, float]] = defaultdict(dict)
 
     def probe(self, weight: Weight, matrix: Tensor) -> FisherProbe:
@@ -96,10 +97,13 @@ class Losses:
 
     def add_inputs(self, weight: Weight, inputs: Tensor, gradient: Tensor) -> None:
         if formats := self._formats.get(weight.group):
-            self._add(weight, input_losses(inputs, gradient, formats, self._ranges[input_name(weight)]))
+            self._add(
+                weight,
+                input_losses(inputs, gradient, formats, self._ranges[input_name(weight)], self._recipe),
+            )
 
     def add_weights(self, weight: Weight, probe: FisherProbe, amax: float) -> None:
-        self._add(weight, probe.losses(amax, self._rounding))
+        self._add(weight, probe.losses(amax, ROUNDINGS[self._recipe.rounding or "gptq"]))
 
     def add_whole(self, probes: Mapping[Weight, FisherProbe]) -> None:
         """Whole matrices, with their fused partners."""

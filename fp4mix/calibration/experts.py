@@ -19,7 +19,7 @@ from fp4mix.calibration.dense import observe_inputs
 from fp4mix.calibration.findings import Findings, Inputs
 from fp4mix.calibration.pieces import Matrices, decode_piece, round_matrices
 from fp4mix.calibration.sides import Reference, RoundedModel
-from fp4mix.calibration.statistics import Moments, Observations
+from fp4mix.calibration.statistics import Moments, Observations, quiet_level
 from fp4mix.models.weights import Weight, fused_amaxes
 from fp4mix.network.forward import Routing
 from fp4mix.network.layers import InputTap
@@ -80,20 +80,24 @@ def observe_experts(
     seen = observe_inputs(reference, step.experts[0].ups[0].module)
     layer = _RoutedLayer(step, place, reference, routing, seen)
     inputs: dict[Weight, Inputs] = {}
+    inner_blocks: list[Tensor] = []
     for numbers in _grouped(step, plans, reference):
         group = ExpertGroup(layer, numbers)
         for own, expert in enumerate(group.experts):
             inputs |= dict.fromkeys(expert.ups, group.outer.inputs(own)) | {
                 expert.down: group.inner.inputs(own)
             }
+        inner_blocks.append(group.inner.blocks)
         yield group
         del group
     ups = [up for expert in step.experts for up in expert.ups]
-    for weights in (ups, [expert.down for expert in step.experts]):
+    downs = [expert.down for expert in step.experts]
+    for weights, blocks in ((ups, seen.blocks), (downs, torch.stack(inner_blocks).sum(0))):
         # An expert that saw no token gets the widest range that its kind of matrix saw in the layer.
         widest = max(inputs[weight].amax for weight in weights)
+        quiet = quiet_level(blocks, widest)
         for weight in weights:
-            found = inputs[weight]
+            found = replace(inputs[weight], quiet=quiet)
             findings.inputs[weight.name] = found if found.tokens else replace(found, amax=widest)
 
 

@@ -35,8 +35,8 @@ from fp4mix.network.pool import make_pool
 from fp4mix.network.runner import runner_for
 from fp4mix.network.stream import Batch, Stream, is_intact, make_batches
 from fp4mix.quantize.formats.base import Format
-from fp4mix.quantize.rounding import Rounding
 from fp4mix.ranks import Ranks
+from fp4mix.recipes.schema import Recipe
 
 _log = logging.getLogger(__name__)
 
@@ -63,14 +63,14 @@ class SensitivityPass:
         self,
         model: Model,
         formats: Mapping[str, Sequence[Format]],
-        rounding: Rounding,
+        recipe: Recipe,
         samples: Samples,
         device: torch.device,
         ranks: Ranks,
         folder: Path,
     ) -> None:
         """`formats` are those to judge, by group. `folder` is this pass's own."""
-        self._model, self._formats, self._rounding, self._ranks = model, formats, rounding, ranks
+        self._model, self._formats, self._recipe, self._ranks = model, formats, recipe, ranks
         self._runner = runner_for(model, device)
         starts = accumulate((len(sample.input_ids) for sample in samples[:-1]), initial=0)
         used = samples[: max(ranks.count, sum(start < MEASURED_TOKENS for start in starts))]
@@ -151,7 +151,7 @@ class SensitivityPass:
     @torch.no_grad()
     def _run_stage(self, stage: int, found: _Findings) -> _Findings:
         loader, number = Loader(self._model, self._pool.device), self._layer_number(stage)
-        losses, ranges = Losses(self._formats, found.ranges, self._rounding), {}
+        losses, ranges = Losses(self._formats, found.ranges, self._recipe), {}
         samples = [sample for _, sample in self._samples]
         stream = self._load(stage - 1) if stage else embed_samples(self._runner, loader, samples, self._pool)
         if 0 < stage < self._head_stage:

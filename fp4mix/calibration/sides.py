@@ -68,13 +68,13 @@ class RoundedModel:
         self.position = LayerPass(stream, layer)
 
     def set_input_scale(self, weights: Iterable[Weight], seen: Observations) -> None:
-        """These matrices share a static scale: the largest that anything in `seen` calls for."""
+        """These matrices share a static scale: the one that all of `seen` calls for."""
         entries = [
             entry for entry in self.quantized(weights) if entry.format and entry.format.has_coarse_inputs
         ]
         if entries and (number_format := entries[0].format):
-            found = map(seen.inputs, range(len(seen.amaxes)))
-            scale = max(float(self.plan.input_scale(entries[0], each.amax, each.quiet)) for each in found)
+            loudest = seen.inputs(int(seen.amaxes.argmax()))
+            scale = float(self.plan.input_scale(entries[0], loudest.amax, loudest.quiet))
             rounding = partial(number_format.round_inputs, input_scale=scale)
             self._input_roundings |= dict.fromkeys((entry.weight for entry in entries), rounding)
 

@@ -52,7 +52,8 @@ class Observations:
     def __init__(self, count: int, columns: int, device: torch.device, counts_blocks: bool = False) -> None:
         self.amaxes = torch.zeros(count, device=device)
         bins = _BINS if counts_blocks and columns % BLOCK == 0 else 0
-        self._blocks = torch.zeros(count, bins, dtype=torch.int64, device=device)
+        # A histogram for all the matrices together, since experts share their input scale.
+        self.blocks = torch.zeros(bins, dtype=torch.int64, device=device)
         # Of all the tokens as they are, and of those that count, with loud ones scaled down.
         self._tokens = torch.zeros(2, count, dtype=torch.int64, device=device)
         self._squares = torch.zeros(2, count, columns, device=device)
@@ -79,17 +80,17 @@ class Observations:
         self._squares[:, index] += (
             torch.cat([torch.ones_like(factors), factors.square()], 1).T @ rows.square()
         )
-        if self._blocks.numel():
+        if len(self.blocks):
             largest = rows.abs().reshape(-1, BLOCK).amax(dim=1).view(torch.int32)
-            self._blocks[index] += (largest >> _BIN_SHIFT & _BINS - 1).bincount(minlength=_BINS)
+            self.blocks += (largest >> _BIN_SHIFT & _BINS - 1).bincount(minlength=_BINS)
         if not len(self.probes[index]) and len(places := counts.nonzero()[:, 0]):
             some = places[:: math.ceil(len(places) / _PROBE_TOKENS)]
             self.probes[index] = rows[some] * factors[some]
 
     def finish(self, ranks: Ranks, modules: Sequence[str]) -> None:
         ranks.largest(self.amaxes)
-        if self._blocks.numel():
-            ranks.total(self._blocks)
+        if len(self.blocks):
+            ranks.total(self.blocks)
         ranks.total(self._squares).div_(ranks.total(self._tokens).clamp(min=1)[:, :, None])
         sound = self.amaxes.isfinite() & self._squares.isfinite().all(dim=2).all(dim=0)
         for module, is_sound in zip(modules, sound.tolist(), strict=True):
@@ -101,10 +102,12 @@ class Observations:
 
     def inputs(self, index: int) -> Inputs:
         amax, squares = float(self.amaxes[index]), self._squares[0, index].cpu().numpy()
-        return Inputs(amax, squares, int(self._tokens[0, index]), _quiet(self._blocks[index].cpu(), amax))
+        return Inputs(amax, squares, int(self._tokens[0, index]), quiet_level(self.blocks, amax))
 
 
-def _quiet(counts: Tensor, amax: float) -> float:
+def quiet_level(blocks: Tensor, amax: float) -> float:
+    """The first percentile of a histogram like `Observations.blocks`."""
+    counts = blocks.cpu()
     edges = (torch.arange(len(counts), dtype=torch.int32) << _BIN_SHIFT).view(torch.float32)
     below = (counts * (edges > _SILENCE * amax)).cumsum(0)
     return float(edges[100 * below >= below[-1]][0]) if below.any() else 0.0

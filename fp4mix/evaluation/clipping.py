@@ -16,7 +16,7 @@ class Clipping:
     name: str
     # Of the tokens that met the scale, those with a value beyond its range.
     share: float
-    # The largest value over that range: the headroom that would have held it.
+    # The largest value over that range.
     peak: float
 
 

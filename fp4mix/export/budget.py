@@ -70,7 +70,7 @@ class Fitter:
         key = ranks.from_leader(check)
         formats = {group.name: [VLLM_FORMATS[name] for name in group.formats] for group in groups}
         device = choose_device(job.options.device)
-        measuring = SensitivityPass(plan.model, formats, plan.rounding, job.samples, device, ranks, folder)
+        measuring = SensitivityPass(plan.model, formats, plan.recipe, job.samples, device, ranks, folder)
         try:
             kld = measuring.run(
                 digest([key, {group.name: group.formats for group in groups}]), self._progress
@@ -84,6 +84,5 @@ class Fitter:
 
 def _key(job: Job) -> str:
     rounding = "weighted" if job.plan.rounding.needs_data else job.plan.rounding.name
-    return digest(
-        [rounding, *(job.inputs[name] for name in ("source", "calibration data", "version of fp4mix"))]
-    )
+    inputs = (job.inputs[name] for name in ("source", "calibration data", "version of fp4mix"))
+    return digest([rounding, *inputs, *job.plan.recipe.published().get("input_scales", {}).items()])

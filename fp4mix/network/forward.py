@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fp4mix.errors import DeadEndError
-from fp4mix.network.layers import START, Layer
+from fp4mix.network.layers import DATA_FREE, START, Layer
 from fp4mix.network.layout import State
 from fp4mix.network.limits import EXPERT_TOKENS
 from fp4mix.network.loader import Loader
 from fp4mix.network.pool import ActivationPool, tokens_per_batch
-from fp4mix.network.runner import DATA_FREE, Runner
+from fp4mix.network.runner import Runner
 from fp4mix.network.stream import Batch, Stream, make_batches
 from fp4mix.network.trace import RoutedStep
 

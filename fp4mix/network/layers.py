@@ -12,15 +12,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fp4mix.errors import DeadEndError
 from fp4mix.models.weights import Weight
 from fp4mix.network.attention import CacheTap, lean_attention
 from fp4mix.network.deferred import Deferred, Stop, overriding
 from fp4mix.network.layout import Layout, State, forget
 from fp4mix.network.loader import Loader
 from fp4mix.network.skeleton import Skeleton
-from fp4mix.network.trace import RoutedStep, Step, first_tensor
+from fp4mix.network.trace import RoutedStep, Step, first_tensor, overwriting
 from fp4mix.network.values import Multiply, Stored
 
+DATA_FREE = "`fp4mix export SOURCE OUT --recipe mlp-nvfp4 --rounding search` exports it without data."
 # The place before a layer's first step.
 START = -1
 _ROUTING = ("input", "chosen", "shares")
@@ -61,6 +63,8 @@ class Layer:
     cache_tap: CacheTap | None = None
     # Masks and angles, by the batch's shape.
     _constants: dict[tuple[int, ...], list[Any]] = field(default_factory=dict, init=False)
+    # For each value that this run was given uncopied, whether it has been written into.
+    _lent: list[Callable[[], bool]] = field(default_factory=list, init=False)
 
     @property
     def steps(self) -> list[Step]:
@@ -79,7 +83,7 @@ class Layer:
         trace, shape = self.trace, tuple(state["ids"].shape)
         if start == START:
             self._constants[shape] = trace.arguments.store(self.enter(state), state)
-        args, kwargs = trace.arguments.restore(state, self._constants[shape], trace.overwrites)
+        args, kwargs = self._lend(trace.arguments, state, self._constants[shape])
         known = {key: each.restore(state) for key, each in trace.shared.items() if each.key in set(state)}
         shared = UserDict(known)
         kwargs = {name: shared if isinstance(each, UserDict) else each for name, each in kwargs.items()}
@@ -94,9 +98,24 @@ class Layer:
                     raise ValueError(f"{self.steps[stop].weights[0].name} does not run on every sample")
                 forget(state, *_ROUTING, "routed", *(step.output.key for step in self.steps if step.output))
                 trace.output.store(output, state)
+        lent, self._lent = self._lent, []
+        if any(is_overwritten() for is_overwritten in lent):
+            raise DeadEndError(
+                f"{self.skeleton.names[trace.module]} writes into its inputs on some samples only, so it "
+                f"cannot be run in steps. {DATA_FREE}"
+            )
         for key, value in shared.items():
             if value is not known.get(key):
                 trace.shared[key].store(value, state)
+
+    def _lend(self, layout: Layout, state: State, rest: list[Any] | None = None) -> Any:
+        value = layout.restore(state, rest, copies=self.trace.overwrites)
+        if not self.trace.overwrites:
+            self._lent.append(overwriting(value))
+        return value
+
+    def _give_branch(self, step: Any, state: State, *args: Any, **kwargs: Any) -> Any:
+        return self._lend(step.output, state)
 
     def _changes(self, step: Step, place: int, start: int, stop: int) -> list[tuple[Any, Callable[..., Any]]]:
         """Modules, and what runs in their place."""
@@ -106,7 +125,7 @@ class Layer:
             return [(step.entry, _stop)] if place == stop else []
         if place == stop:
             return [(step.linear, _skip_linear), (step.branch, _stop_after_branch)]
-        give = partial(_give_branch, self.trace.overwrites)
+        give = self._give_branch
         if place <= start:
             assert step.linear
             change = partial(_finish_branch, step.linear.forward, give) if place == start else give
@@ -166,7 +185,3 @@ def _finish_branch(linear: Any, give: Any, step: Any, state: State, *args: Any, 
 def _keep_branch(give: Any, step: Any, state: State, forward: Any, *args: Any, **kwargs: Any) -> Any:
     step.output.store(forward(*args, **kwargs), state)
     return give(step, state)
-
-
-def _give_branch(copies: bool, step: Any, state: State, *args: Any, **kwargs: Any) -> Any:
-    return step.output.restore(state, copies=copies)

@@ -19,14 +19,12 @@ from fp4mix.errors import DeadEndError, Fp4mixError, InputError, explain_exhaust
 from fp4mix.models.model import Model
 from fp4mix.models.weights import Weight
 from fp4mix.network.deferred import Stop
-from fp4mix.network.layers import Layer
+from fp4mix.network.layers import DATA_FREE, Layer
 from fp4mix.network.layout import State
 from fp4mix.network.loader import Loader
 from fp4mix.network.rehearsal import EMBEDDINGS, Rehearsal
 from fp4mix.network.skeleton import Skeleton, Values
 from fp4mix.network.values import Noise, Stored
-
-DATA_FREE = "`fp4mix export SOURCE OUT --recipe mlp-nvfp4 --rounding search` exports it without data."
 
 
 @contextmanager

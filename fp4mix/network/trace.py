@@ -83,7 +83,8 @@ def snapshot(value: Any) -> Any:
 
 def overwriting(value: Any) -> Callable[[], bool]:
     """Tells later whether any of these tensors has been changed in place."""
-    versions = [(leaf, leaf._version) for leaf in tree_leaves(value) if type(leaf) is Tensor]
+    tensors = (leaf for leaf in tree_leaves(value) if type(leaf) is Tensor and not leaf.is_inference())
+    versions = [(leaf, leaf._version) for leaf in tensors]
     return lambda: any(leaf._version != version for leaf, version in versions)
 
 
@@ -161,7 +162,8 @@ def _feeder(calls: Sequence[Call], branch: Call) -> nn.Module | None:
     others = [call for call in calls if branch not in call.within]
     if any(_same(call.inputs, branch.inputs) for call in others):
         return None
-    norms = (call for call in others if "Norm" in type(call.module).__name__ and type(call.output) is Tensor)
+    times = Counter(call.module for call in calls)
+    norms = (call for call in others if "Norm" in type(call.module).__name__ and times[call.module] == 1)
     return next((call.module for call in norms if _same(call.output, branch.inputs)), None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -73,14 +74,8 @@ class DataSource:
 
     @property
     def name(self) -> str:
-        """How published files name it: a dataset's id or a base name, never a path."""
         options = ",".join(f"{name}={value}" for name, value in self.options.items())
-        return self.published.location + (f":{options}" if options else "")
-
-    @property
-    def published(self) -> DataSource:
-        is_named = self.is_builtin or self.names_dataset
-        return self if is_named else self.at(Path(os.path.abspath(self.location)).name)
+        return self.location + (f":{options}" if options else "")
 
 
 def sources_of(data: str | Sequence[str]) -> list[DataSource]:
@@ -90,6 +85,17 @@ def sources_of(data: str | Sequence[str]) -> list[DataSource]:
 def spell(sources: Sequence[DataSource]) -> str | tuple[str, ...]:
     """The opposite of `sources_of`."""
     return str(sources[0]) if len(sources) == 1 else tuple(map(str, sources))
+
+
+def without_paths(sources: Sequence[DataSource]) -> list[DataSource]:
+    """As published files name them: by a dataset's id or a base name, numbered where two are alike."""
+    published, times = [], Counter[str]()
+    for source in sources:
+        if not (source.is_builtin or source.names_dataset):
+            source = source.at(Path(os.path.abspath(source.location)).name)
+        times[source.name] += 1
+        published.append(source.at(f"{source.location} ({n})") if (n := times[source.name]) > 1 else source)
+    return published
 
 
 def shares_of(sources: Sequence[DataSource]) -> list[float]:

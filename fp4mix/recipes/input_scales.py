@@ -37,7 +37,7 @@ class InputScale(BaseModel):
             raise ValueError("an input scale takes either `headroom` or `constant`. Give one of the two.")
         return self
 
-    def of(self, input_range: float, amax: float, quiet: float) -> np.ndarray:
+    def of(self, input_range: float, amax: float, quiet: float = 0) -> np.ndarray:
         """`amax` is the largest input, and `quiet` the first percentile of the blocks' largest."""
         if self.headroom is None:
             return np.asarray(self.constant, np.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
@@ -20,7 +21,7 @@ from pydantic import (
 from fp4mix.errors import InputError
 from fp4mix.inputs import Count, FieldError, fold_word, one_of, parse_size, suggest
 from fp4mix.quantize.rounding import Method
-from fp4mix.recipes.data_sources import BUILTIN_DATA, Data, DataSource, sources_of, spell
+from fp4mix.recipes.data_sources import BUILTIN_DATA, Data, DataSource, sources_of, spell, without_paths
 from fp4mix.recipes.input_scales import NO_HEADROOM, InputScale
 from fp4mix.recipes.layers import parse_layers, parse_spans
 
@@ -149,7 +150,7 @@ class CalibrationSettings(_Section):
 
     @property
     def label(self) -> str:
-        return " + ".join(source.name for source in self.sources)
+        return " + ".join(source.name for source in without_paths(self.sources))
 
 
 class GgufSettings(_Section):
@@ -235,7 +236,10 @@ class Recipe(_Section):
         """The recipe as plain data with no local path, for a manifest or a file."""
         data = self.model_dump(mode="json", exclude_none=True)
         data["rules"] = [rule.model_dump(mode="json", exclude_defaults=True) for rule in self.rules]
-        named = spell([source.published for source in self.calibration.sources])
+        sources = self.calibration.sources
+        pairs = zip(sources, without_paths(sources), strict=True)
+        # Without its folder, a glob would match other files wherever this recipe is used.
+        named = spell([bare.at(glob.escape(bare.location)) if own.is_glob else bare for own, bare in pairs])
         data["calibration"]["data"] = named if isinstance(named, str) else list(named)
         return data
 

@@ -55,6 +55,31 @@ def test_headroom_is_a_factor_or_follows_the_quietest_blocks(tiny, tmp_path):
             assert 0.85 < 2688 * scale / (16384 * blocks.quantile(0.01)) < 1.01
 
 
+def test_experts_headroom_comes_from_all_their_tokens(tiny, tmp_path):
+    source, recipe = (
+        tiny("mixtral"),
+        write_recipe(tmp_path, ("*.experts.*", W4A4), input_scales={W4A4: {"headroom": "auto"}}),
+    )
+    out = export_model(source, tmp_path / "out", recipe=recipe, **write_samples(tmp_path)).output
+    for matrix in ("w1", "w2"):
+        own = [
+            scale for name, scale in scales_of(out).items() if ".1.block" in name and name.endswith(matrix)
+        ]
+        assert len(own) == 4 and len(set(own)) == 1
+
+
+def test_a_budget_avoids_a_format_whose_constant_would_clip(tiny, tmp_path):
+    source, options = tiny("llama"), {"rounding": "search", "overwrite": True} | write_samples(tmp_path)
+    size, losses = int(0.7 * (source / "model.safetensors").stat().st_size), []
+    for keys in ({}, {"input_scales": {"fp8": {"constant": 1e-5}}}):
+        out = export_model(
+            source, tmp_path / "out", recipe=write_recipe(tmp_path, **keys), target_size=size, **options
+        ).output
+        measured = json.loads((out / "fp4mix-sensitivity.json").read_text())["kld"][DOWN]
+        losses.append(measured["fp8"] / measured["nvfp4-w4a16"])
+    assert losses[0] < 1 < losses[1]
+
+
 def test_headroom_never_clips_what_calibration_saw():
     scale = load_recipe("mlp-nvfp4-w4a4").input_scale(W4A4).model_copy(update={"headroom": "auto"})
     assert scale.of(2688, amax=5376.0, quiet=1e-3) == 2

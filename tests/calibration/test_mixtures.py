@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 
 from fp4mix import InputError, export_model, plan_export, verify_checkpoint
 from fp4mix.batch.job_list import read_job_list
+from fp4mix.calibration.data.datasets import open_dataset
 from fp4mix.calibration.data.mixture import blend
 from fp4mix.calibration.data.samples import load_samples
 from fp4mix.checkpoint.store import FolderStore
 from fp4mix.cli import run
-from fp4mix.recipes.loading import load_recipe
+from fp4mix.recipes.data_sources import DataSource
+from fp4mix.recipes.loading import dump_recipe, load_recipe
 from fp4mix.recipes.schema import CalibrationSettings
 from tests.support.exports import contents, write_recipe, write_samples
 from tests.support.tiny_tokenizer import make_tokenizer, write_tokenizer
@@ -145,6 +147,12 @@ def test_more_sources_than_samples_are_refused(load):
         load("ant.txt", "bee.txt", "cow.txt", samples=2)
 
 
+LONG = numbered("python", 900)
+EXPORTS = {
+    "out/fp4mix-manifest.json": "{}",
+    "out/README.md": numbered("card"),
+    "next.fp4mix-partial/files/model.py": numbered("remote"),
+}
 PROJECT = {
     "src/main.py": numbered("python"),
     "src/deep/lib.rs": numbered("rust"),
@@ -167,6 +175,10 @@ PROJECT = {
         (PROJECT, "/src/*", "python"),
         ({"a.md": numbered("one"), "b.rst": numbered("two")}, "", "one two"),
         ({"rows.txt": numbered("rows"), "get.py": "import os", "cut.py": "import re"}, "", "rows"),
+        ({"train.jsonl": json.dumps(numbered("rows")), "a.py": LONG, "b.py": LONG}, "", "rows"),
+        ({"a.py": LONG, "b.py": LONG, "tests/case.txt": numbered("rows")}, "", "python"),
+        ({"a.py": LONG} | EXPORTS, "", "python"),
+        ({"a.py": LONG} | EXPORTS, "/**", "python"),
         ({"a.jsonl": json.dumps(numbered("one")), "b.txt": numbered("two")}, "/[ab].*", "one two"),
     ],
 )
@@ -177,13 +189,44 @@ def test_folders_of_code_and_globs(load, tmp_path, files, pattern, expected):
     assert any("1 broken, the first at latin.c" in each for each in found.warnings) == ("script" in expected)
 
 
+def test_a_folder_that_could_be_code_or_data_says_how_it_is_read(load, tmp_path):
+    write(tmp_path / "set", {"rows.txt": numbered("rows"), "a.py": LONG, "b.py": LONG, "c.py": LONG})
+    assert "as a dataset, without its 3 source files" in load("set").warnings[0]
+    (tmp_path / "set/tests").mkdir()
+    (tmp_path / "set/rows.txt").rename(tmp_path / "set/tests/rows.txt")
+    assert "as code, without its data files (tests/rows.txt)" in load("set").warnings[0]
+
+
+def test_a_script_does_not_stand_in_for_data_that_is_missing(load, tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\n"
+    write(tmp_path / "set", {"train.jsonl": pointer, "a.py": LONG, "b.sh": LONG})
+    with pytest.raises(InputError, match="git lfs pull"):
+        load("set")
+
+
+def test_under_a_glob_images_lie_beside_each_file(tmp_path):
+    write(tmp_path, {f"{name}/rows.jsonl": '{"image": "1.png", "text": "A"}' for name in "ab"})
+    dataset = open_dataset(DataSource(f"{tmp_path}/*/rows.jsonl"))
+    assert [dataset.folder for _ in dataset.records] == [tmp_path / "a", tmp_path / "b"]
+
+
+def test_a_published_recipe_loads_and_matches_no_other_files(load, tmp_path):
+    write(tmp_path, {"a/t.txt": LONG, "b/t.txt": LONG, "docs/a.md": LONG, "out/README.md": LONG})
+    data = ["a/t.txt:share=3", "b/t.txt", "docs/*.md"]
+    assert [each.name for each in load(*data).sources] == ["t.txt", "t.txt (2)", "*.md"]
+    recipe = load_recipe(write_recipe(tmp_path, ("*", "fp8"), calibration={"data": data}))
+    write(tmp_path, {"out/recipe.yaml": dump_recipe(recipe)})
+    with pytest.raises(InputError, match="matches no file"):
+        load(load_recipe(tmp_path / "out/recipe.yaml").calibration.data[2])
+
+
 def test_recipes_and_job_lists_find_each_source_beside_them(tmp_path):
     write(tmp_path, {"a.txt": "A", "src/b.py": "B"})
     data = ["a.txt:share=2", "src/*.py", "builtin", "acme/texts:split=test,share=3"]
     located = (f"{tmp_path}/a.txt:share=2", f"{tmp_path}/src/*.py", *data[2:])
     recipe = load_recipe(write_recipe(tmp_path, ("*", "fp8"), calibration={"data": data}))
     assert recipe.calibration.data == located
-    assert recipe.published()["calibration"]["data"] == ["a.txt:share=2", "*.py", *data[2:]]
+    assert recipe.published()["calibration"]["data"] == ["a.txt:share=2", "[*].py", *data[2:]]
     write(tmp_path, {"jobs.yaml": json.dumps({"jobs": [{"source": "m", "output": "o", "calib": data}]})})
     assert read_job_list(tmp_path / "jobs.yaml")[0].settings.calib == located
 

@@ -10,7 +10,6 @@ from fp4mix.calibration.sensitivity import SensitivityPass
 from fp4mix.errors import no_progress
 from fp4mix.models.source import open_source
 from fp4mix.quantize.formats.vllm import VLLM_FORMATS
-from fp4mix.quantize.rounding import ROUNDINGS
 from fp4mix.ranks import Ranks
 from fp4mix.recipes.budget import open_groups
 from fp4mix.recipes.schema import Recipe
@@ -25,7 +24,13 @@ def estimate(model, folder, formats, ids=IDS, device="cpu"):
     samples = Samples(tuple(Sample(row) for row in ids), ())
     wanted = {group.name: formats for group in groups}
     measuring = SensitivityPass(
-        model, wanted, ROUNDINGS["max"], samples, torch.device(device), Ranks(), folder
+        model,
+        wanted,
+        Recipe(version=1, rules=(), rounding="max"),
+        samples,
+        torch.device(device),
+        Ranks(),
+        folder,
     )
     return groups, measuring.run("key", no_progress)
 

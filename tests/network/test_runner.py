@@ -143,6 +143,21 @@ def test_a_layer_that_adds_in_place_is_given_copies(tmp_path, monkeypatch, into)
     judge(zoo.build("llama", tmp_path / "source"), tmp_path, monkeypatch)
 
 
+def test_a_layer_that_adds_in_place_only_on_long_samples_is_refused(tiny, tmp_path, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+
+    def add_by_length(self, rows, **arguments):
+        branch = self.self_attn(hidden_states=self.input_layernorm(rows), **arguments)[0]
+        rows = rows.add_(branch) if rows.shape[1] > 16 else rows + branch
+        # One norm serves twice, so it may not be put off.
+        return rows + self.mlp(self.input_layernorm(rows))
+
+    monkeypatch.setattr(LlamaDecoderLayer, "forward", add_by_length)
+    export_model(tiny("llama"), tmp_path / "short", **write_samples(tmp_path, [TOKENS[-1]]))
+    with pytest.raises(InputError, match=r"model\.layers\.0 writes into its inputs"):
+        export_model(tiny("llama"), tmp_path / "out", **write_samples(tmp_path))
+
+
 @pytest.mark.parametrize("kind", ["llama", "bolt"])
 def test_a_caller_may_be_in_inference_mode(tiny, tmp_path, kind):
     source, options = tiny(kind), write_samples(tmp_path)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from fp4mix.calibration.data.files import data_names, kind_of, read_records
@@ -20,26 +19,39 @@ _CODE = re.compile(
 _DOCUMENTS = (".md", ".rst", ".tex", ".yaml", ".yml", ".toml")
 # Hidden, installed or generated.
 _FOREIGN = re.compile(r"(^|/)(\.|(node_modules|site-packages|__pycache__)/)|(\.min\.\w+|-lock\.\w+)$")
+# What a project of code keeps about itself, in the formats of data.
+_SETTINGS = re.compile(
+    r"(^|/)(package|composer|\w*config[\w.]*)\.json$|(CMakeLists|NOTICE|requirements-\w+)\.txt$"
+)
+# A data file where a dataset would keep it counts for this many source files.
+_WORTH_OF_DATA = 10
 
-_log = logging.getLogger(__name__)
 
+def code_names(
+    folder: Path, names: Iterable[str], image_suffixes: tuple[str, ...]
+) -> tuple[list[str], list[str]]:
+    """The folder's source files and documents, unless it is rather a dataset, and a warning if in doubt."""
 
-def code_names(folder: Path, names: Iterable[str], image_suffixes: tuple[str, ...]) -> list[str]:
-    """The folder's source files and documents. Empty if it is rather a dataset."""
-
-    def size(files: Sequence[str]) -> int:
+    def size(files: Iterable[str]) -> int:
         return sum((folder / name).stat().st_size for name in files)
 
-    own = [name for name in names if not _FOREIGN.search(name) and (folder / name).is_file()]
-    code, data = [name for name in own if _CODE.search(name)], data_names(own)
-    documents = [name for name in own if name.lower().endswith(_DOCUMENTS)]
-    images = [name for name in own if name.lower().endswith(image_suffixes)]
-    is_code = len(code) > len(data) + len(images) and size(code) > size(data)
+    own = {name for name in names if not _FOREIGN.search(name) and (folder / name).is_file()}
+    own = {name for name in own if not _SETTINGS.search(name)}
+    code, data = set(filter(_CODE.search, own)), data_names(own)
+    documents = {name for name in own if name.lower().endswith(_DOCUMENTS)}
+    images = {name for name in own if name.lower().endswith(image_suffixes)}
+    others = own.difference(code, data, documents, images)
+    worth = sum(_WORTH_OF_DATA if name.startswith("data/") or "/" not in name else 1 for name in data)
+    beats_data = len(code) > worth + len(images) and size(code) > size(data)
+    if beats_data and (len(code) >= len(others) or size(code) > size(others)):
+        unread = ", ".join(data)[:200]
+        doubt = f"The folder is read as code, without its data files ({unread}). A glob can name those."
+        return sorted(code | documents), [doubt] if data else []
     # A dataset's card does not make it a folder of documents.
-    is_prose = not (data or images) and len(set(documents) - {"README.md"}) >= max(1, len(own) / 2)
-    if is_code and data:
-        _log.warning(f"{folder} is read as code, without {', '.join(data)[:200]}. A glob can name those.")
-    return sorted(code + documents) if is_code or is_prose else []
+    if not (data or images) and len(documents - {"README.md"}) >= max(1, len(own) / 2):
+        return sorted(code | documents), []
+    doubt = f"The folder is read as a dataset, without its {len(code):,} source files. A glob can name those."
+    return [], [doubt] if len(code) > max(2, len(data)) else []
 
 
 def records_of_files(paths: Iterable[Path], column: str | None) -> Records:

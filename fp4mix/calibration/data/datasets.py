@@ -8,10 +8,10 @@ import os
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,13 +38,15 @@ Split = TypeVar("Split")
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
     records: Records
-    # Where the paths of images start. None on the Hub.
+    # Where the paths of images start, for the record last read. None on the Hub.
     folder: Path | None
     # Whether reading imports `datasets`, and with it torch.
     is_heavy: bool = False
+    # Warnings, which are published.
+    remarks: Sequence[str] = ()
 
 
 def open_dataset(source: DataSource) -> Dataset:
@@ -78,11 +80,33 @@ def _open_glob(pattern: Path, options: Mapping[str, str]) -> Dataset:
     # The folders that exist are no part of the pattern, whatever brackets their names have.
     root = next(folder for folder in pattern.parents if folder.is_dir())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-    if not (paths := sorted({root / name for name in names if (root / name).is_file()})):
+    if not (
+        paths := sorted({root / name for name in _without_exports(root, names) if (root / name).is_file()})
+    ):
         raise InputError(
             f"The calibration data {pattern} does not exist, and matches no file. Check the path."
         )
-    return Dataset(records_of_files(paths, options.get("column")), root)
+
+    def records() -> Records:
+        for path in paths:
+            dataset.folder = path.parent
+            yield from records_of_files([path], options.get("column"))
+
+    dataset = Dataset(records(), root)
+    return dataset
+
+
+def _without_exports(root: Path, names: Iterable[str]) -> list[str]:
+    """An export into the data's own folder must not change the data of its rerun."""
+
+    @cache
+    def is_export(folder: Path) -> bool:
+        if folder == folder.parent:
+            return False
+        is_own = folder.suffix == ".fp4mix-partial" or os.path.exists(root / folder / "fp4mix-manifest.json")
+        return is_own or is_export(folder.parent)
+
+    return [name for name in names if not is_export(Path(name).parent)]
 
 
 def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
@@ -96,8 +120,10 @@ def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
         # What `map` and `filter` leave beside a saved dataset.
         if not re.fullmatch(r"cache-\w+\.arrow", name)
     ]
-    if not options and (code := code_names(folder, names, _IMAGE_SUFFIXES)):
-        return Dataset(records_of_files((folder / name for name in code), None), folder)
+    names = _without_exports(folder, names)
+    code, remarks = code_names(folder, names, _IMAGE_SUFFIXES) if not options else ([], [])
+    if code:
+        return Dataset(records_of_files((folder / name for name in code), None), folder, remarks=remarks)
     if _holds_images(folder, names):
         return Dataset(_stream_dataset(location, options, data_dir=location), folder, is_heavy=True)
     if not (names := data_names(names)):
@@ -109,7 +135,9 @@ def _open_folder(folder: Path, options: Mapping[str, str]) -> Dataset:
     if named and None in splits:
         _log.warning(f"Files of {folder} that name no split are not read: {', '.join(splits[None])[:200]}.")
     chosen = of_one_kind(_choose_split(named or {"train": splits[None]}, location, split), location)
-    return Dataset(records_of_files((folder / name for name in chosen), options.get("column")), folder)
+    return Dataset(
+        records_of_files((folder / name for name in chosen), options.get("column")), folder, remarks=remarks
+    )
 
 
 def _holds_images(folder: Path, names: list[str]) -> bool:

@@ -19,14 +19,14 @@ from fp4mix.calibration.data.encoder import Encoder, Sample
 from fp4mix.calibration.data.evidence import Evidence, weigh_evidence
 from fp4mix.calibration.data.files import read_records
 from fp4mix.calibration.data.mixture import blend
-from fp4mix.calibration.data.rows import Records, Row, read_row
+from fp4mix.calibration.data.rows import Row, read_row
 from fp4mix.calibration.data.selection import PASSAGE_CHARACTERS_PER_TOKEN, draw_rows
 from fp4mix.calibration.data.tally import Tally
 from fp4mix.calibration.data.tokenizer import text_setting
 from fp4mix.checkpoint.store import FileStore
 from fp4mix.errors import InputError
 from fp4mix.inputs import read_text
-from fp4mix.recipes.data_sources import DataSource, shares_of
+from fp4mix.recipes.data_sources import DataSource, shares_of, without_paths
 from fp4mix.recipes.schema import CalibrationSettings
 
 CORPUS_FOLDER = Path(__file__).parent / "corpus"
@@ -94,20 +94,21 @@ def load_samples(
         seq_len = positions
     sources, pools = settings.sources, []
     encoder = Encoder(store, config, trust_remote_code, seq_len)
-    for source, dataset in zip(sources, _open_all(settings), strict=True):
-        remarks: list[str] = []
+    names = [source.name for source in without_paths(sources)]
+    for source, name, dataset in zip(sources, names, _open_all(settings), strict=True):
+        remarks = list(dataset.remarks) if dataset else []
         encoder.begin(restores_reasoning=not source.is_builtin)
         pool = _user_samples(source, dataset, count, encoder, remarks) if dataset else encoder.mix(_corpus())
         if not pool:
             raise _no_text(source)
         pools.append(pool)
-        warnings += [f"{source.name}: {remark}" for remark in remarks] if len(sources) > 1 else remarks
+        warnings += [f"{name}: {remark}" for remark in remarks] if len(sources) > 1 else remarks
     lengths, shares = [[len(sample.input_ids) for sample in pool] for pool in pools], shares_of(sources)
     chosen = blend(lengths, shares, count)
     taken = Counter(number for number, _ in chosen)
     used = tuple(
-        Contribution(source.name, taken[number], sum(lengths[number][: taken[number]]))
-        for number, source in enumerate(sources)
+        Contribution(name, taken[number], sum(lengths[number][: taken[number]]))
+        for number, name in enumerate(names)
     )
     result = Samples(tuple(pools[number][place] for number, place in chosen), used)
     for own, pool, share in zip(used, pools, shares, strict=True):
@@ -161,20 +162,20 @@ def _corpus() -> Iterator[list[Row]]:
         texts = [text.strip("\n") for text in read_text(path).split("\n%%%\n")]
         yield [Row(path.name, text=text) for text in texts if text.strip()]
     for path in sorted(CORPUS_FOLDER.glob("*.jsonl")):
-        yield list(_rows(read_records(path), None, None, Tally()))
+        yield list(_rows(Dataset(read_records(path), None), None, Tally()))
 
 
-def _rows(records: Records, column: str | None, folder: Path | None, tally: Tally) -> Iterator[Row]:
-    return (
-        row for where, record in records if (row := tally.attempt(read_row, record, where, column, folder))
-    )
+def _rows(dataset: Dataset, column: str | None, tally: Tally) -> Iterator[Row]:
+    for where, record in dataset.records:
+        if row := tally.attempt(read_row, record, where, column, dataset.folder):
+            yield row
 
 
 @contextmanager
 def _read_rows(source: DataSource, dataset: Dataset, warnings: list[str]) -> Iterator[Iterator[Row]]:
     tally = Tally()
     with closing(dataset.records):
-        rows = _rows(dataset.records, source.options.get("column"), dataset.folder, tally)
+        rows = _rows(dataset, source.options.get("column"), tally)
         yield rows
         # The few rows that were wanted are too few to condemn the data.
         while 0 < tally.used <= tally.broken and next(rows, None):
