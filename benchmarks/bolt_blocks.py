@@ -30,12 +30,12 @@ TIMED_COMMAND = """
 import json, pathlib, sys, time
 import fp4mix.cli
 
-def timed_export(progress, **options):
+def timed_export(*paths, progress, **options):
     del fp4mix.export_model
     # CPU time holds up on a busy machine. A GPU's work shows only in the wall time.
     clock = time.process_time if options["device"] == "cpu" else time.monotonic
     marks = []
-    result = fp4mix.export_model(**options, progress=lambda name, _: marks.append((name, clock())))
+    result = fp4mix.export_model(*paths, **options, progress=lambda name, _: marks.append((name, clock())))
     ends = [moment for _, moment in marks[1:]] + [clock()]
     times.write_text(json.dumps({name: end - start for (name, start), end in zip(marks, ends)}))
     return result
