@@ -86,15 +86,15 @@ def _order(energy: Tensor, group: int) -> Tensor:
 def _factorise(covariance: Tensor, group: int) -> Factors:
     energy = covariance.diagonal(dim1=1, dim2=2)
     order = _order(energy, group)
-    lower = torch.empty_like(covariance, memory_format=torch.contiguous_format)
-    pivots = torch.empty_like(order, dtype=covariance.dtype)
-    for index, backwards in enumerate(order.flip(1)):
-        # The factor wanted is the Cholesky factor of the reversed matrix, reversed. No inverse is needed.
-        factor = cholesky(covariance[index].index_select(0, backwards).index_select(1, backwards))
-        roots = factor.diagonal().clone()
-        lower[index] = factor.div_(roots).T.flip(0, 1)
-        pivots[index] = roots.square().flip(0)
-    return Factors(order, lower, pivots)
+    lowers, pivots = zip(*map(_factorise_one, covariance, order.flip(1)), strict=True)
+    return Factors(order, torch.stack(lowers), torch.stack(pivots))
+
+
+def _factorise_one(covariance: Tensor, backwards: Tensor) -> tuple[Tensor, Tensor]:
+    """The factor wanted is the Cholesky factor of the reversed matrix, reversed. No inverse is needed."""
+    factor = cholesky(covariance.index_select(0, backwards).index_select(1, backwards))
+    roots = factor.diagonal().clone()
+    return factor.div_(roots).T.flip(0, 1), roots.square().flip(0)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -126,9 +126,11 @@ def fit_drift(covariance: Tensor, cross: Tensor, tokens: Tensor) -> Tensor:
     for index, ridge in enumerate(ridges):
         # Before the first rounded matrix there is no drift.
         if cross[index].any():
-            damped = covariance[index].clone()
-            damped.diagonal().add_(ridge)
-            maps[index] = torch.cholesky_solve(cross[index], cholesky(damped)).T
+            factor = cholesky(covariance[index].diagonal_scatter(covariance[index].diagonal() + ridge))
+            # `cholesky_solve` would copy the factor, at the peak of the export's memory.
+            solved = maps[index].copy_(cross[index].T).T
+            torch.linalg.solve_triangular(factor, solved, upper=False, out=solved)
+            torch.linalg.solve_triangular(factor.T, solved, upper=True, out=solved)
     return maps
 
 
