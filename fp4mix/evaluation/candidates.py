@@ -25,7 +25,7 @@ from fp4mix.quantize.grids import E4M3_MAX
 if TYPE_CHECKING:
     from torch import Tensor
 
-    Rounding = Callable[[Tensor], Tensor]
+    RoundValues = Callable[[Tensor], Tensor]
 
 SEE_VERIFY = "`fp4mix verify` lists all that is wrong with it."
 _HEADS_AND_CHANNELS = (1, 3)
@@ -38,9 +38,9 @@ class Candidate:
     # Takes the source's weights, and gives their rows as stored here, decoded and in the source's order.
     read: RowReader
     # What the serving kernel does to a matrix's inputs, by the source's name for the matrix.
-    round_inputs: Mapping[str, Rounding] = field(default_factory=dict)
+    round_inputs: Mapping[str, RoundValues] = field(default_factory=dict)
     # The same for the keys and the values of each layer whose cache is FP8.
-    round_cache: Mapping[int, Sequence[Rounding]] = field(default_factory=dict)
+    round_cache: Mapping[int, Sequence[RoundValues]] = field(default_factory=dict)
     # One for each static scale. Those roundings add to them.
     clip_counts: Sequence[ClipCount] = ()
 
@@ -83,15 +83,15 @@ def modelopt_candidate(source: Model, store: FileStore, weights_only: bool = Fal
     return Candidate(store.label, read, by_source, _cache_roundings(quantized, counts), counts)
 
 
-def _input_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[str, Rounding]:
-    roundings: dict[str, Rounding] = {}
+def _input_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[str, RoundValues]:
+    roundings: dict[str, RoundValues] = {}
     for module in quantized.modules:
         if not module.format:
             continue
         # vLLM takes the largest input scale of fused partners, and of a layer's experts on each side.
         for split in dict.fromkeys(weight.split for weight in module.weights):
             weights = [weight for weight in module.weights if weight.split == split]
-            rounding: Rounding = partial(module.format.round_inputs, input_scale=None)
+            rounding: RoundValues = partial(module.format.round_inputs, input_scale=None)
             if module.format.input_range is not None:
                 scale = max(_scale(quantized, f"{weight.module}.input_scale") for weight in weights)
                 name = min(weight.label for weight in weights)
@@ -101,7 +101,7 @@ def _input_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict
     return roundings
 
 
-def _cache_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[int, Sequence[Rounding]]:
+def _cache_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict[int, Sequence[RoundValues]]:
     config, stored = quantized.config, quantized.checkpoint.stored
     if config.kv_cache is None:
         return {}
@@ -111,7 +111,7 @@ def _cache_roundings(quantized: QuantizedModel, counts: list[ClipCount]) -> dict
             "Pass --weights-only."
         )
 
-    def rounding(name: str) -> Rounding:
+    def rounding(name: str) -> RoundValues:
         from fp4mix.quantize.formats.activations import round_to_fp8
 
         # As in vLLM, whose default is 1.
